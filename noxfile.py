@@ -107,7 +107,7 @@ def mds(session):
     folder = str(ENVIRONMENTS / "mds")
     pip = str(development(session) / "pip")
     session.run(pip, "install", "--quiet", "--no-deps", "--upgrade", "--target", folder, *MOSAIC)
-    run_tests(session, "tests/formats/foreign/test_mds.py", PYTHONPATH=folder)
+    run_tests(session, "tests/formats/test_mds.py", PYTHONPATH=folder)
 
 
 @nox.session(python=False)

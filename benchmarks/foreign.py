@@ -27,8 +27,8 @@ import numpy as np
 import torch
 
 from headrace import Shuffle, StreamingDataLoader, StreamingDataset, TokensLoader, Topology
-from tests.formats.foreign import writers
-from tests.formats.foreign.mosaic import import_streaming
+from tests.formats import writers
+from tests.formats.mosaic import import_streaming
 from tests.storage.web import WebServer, serve_file
 
 REPEATS, MOST_SECONDS, PATIENCE_SECONDS, BLOCK = 3, 1.5, 60, 2049

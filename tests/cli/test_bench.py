@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from headrace import optimize
-from tests.formats.foreign import writers
+from tests.formats import writers
 
 
 def test_every_trial_downloads_the_data_once(headrace, http_folder, behind_proxy):

@@ -12,13 +12,13 @@ import torch
 from PIL import Image
 
 from headrace import HeadraceError, StreamingDataset, TokensLoader
-from headrace.cli import convert as command
-from headrace.formats.foreign import flat
+from headrace.cli.commands import convert as command
+from headrace.formats.tokens import flat
 from headrace.prepare import convert as converting
 from headrace.prepare import export
 from headrace.storage.local import LocalStore
-from tests.formats.foreign import writers
-from tests.formats.foreign.checks import cut, everything, snapshot
+from tests.formats import writers
+from tests.formats.checks import cut, everything, snapshot
 from tests.samples import assert_same, write
 
 SAMPLES = writers.mds_samples(23)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from headrace import TokensLoader, optimize
-from tests.formats.foreign import writers
+from tests.formats import writers
 
 
 def test_native_facts_match_the_files(headrace):

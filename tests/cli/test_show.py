@@ -22,7 +22,7 @@ from headrace import (
     optimize,
     train_test_split,
 )
-from tests.formats.foreign import writers
+from tests.formats import writers
 from tests.training import quiet_trainer
 
 HOSTILE = '</pre><script>alert(1)</script><img src=x onerror="alert(2)">\x1b]0;title\x07\r\x9b\u202egnp.exe\nsample 9'

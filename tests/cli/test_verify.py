@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from headrace import StreamingDataset, optimize
-from tests.formats.foreign import writers
+from tests.formats import writers
 
 
 def flip(path, at):

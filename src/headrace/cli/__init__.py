@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from headrace import __version__
-from headrace.cli import bench, cache, convert, demo, info, optimize, show, verify
-from headrace.cli.terminal import plain
+from headrace.cli.commands import bench, cache, convert, demo, info, optimize, show, verify
+from headrace.cli.display.terminal import plain
 from headrace.errors import HeadraceError, HeadraceWarning
 
 _COMMANDS = {

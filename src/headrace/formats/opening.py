@@ -7,12 +7,12 @@ from functools import partial
 import xxhash
 
 from headrace.errors import HeadraceError
-from headrace.formats.foreign.places import Place, matching, visible
-from headrace.formats.foreign.recognising import JSON_INDEX, Folder, kind_of, until_sure
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME, is_chunk_name, read_index
 from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Pin, Reader, ReadOptions
+from headrace.formats.recognising import JSON_INDEX, Folder, kind_of, until_sure
 from headrace.storage.cache import open_cache
+from headrace.storage.listing import Place, matching, visible
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import FileInfo, Store
 

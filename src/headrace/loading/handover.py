@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.formats.tensors import TENSOR_DTYPES, from_tensor, to_tensor
+from headrace.formats.common.tensors import TENSOR_DTYPES, from_tensor, to_tensor
 
 _PLACE_BYTES = 8
 # From this size NumPy asks for huge pages, which are ten times cheaper to touch than those of a new bytearray.

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.datasets.tokens import TokensLoader
 from headrace.errors import HeadraceError, brief
-from headrace.formats.foreign.base import ForeignReader
+from headrace.formats.common.base import ForeignReader
 from headrace.formats.native.index import Index
 from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Columns, Reader

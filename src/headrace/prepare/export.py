@@ -11,10 +11,10 @@ import numpy as np
 from tqdm import tqdm
 
 from headrace.errors import HeadraceError, brief
-from headrace.formats.foreign.cells import require_pyarrow
-from headrace.formats.foreign.recognising import UNFINISHED_EXPORT
-from headrace.formats.images import encode_image, is_image
-from headrace.formats.tensors import from_tensor, is_tensor
+from headrace.formats.common.images import encode_image, is_image
+from headrace.formats.common.tensors import from_tensor, is_tensor
+from headrace.formats.parquet.cells import require_pyarrow
+from headrace.formats.recognising import UNFINISHED_EXPORT
 from headrace.prepare.convert import Stretches
 from headrace.storage.store import Store
 

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from headrace.formats.common.tensors import from_tensor, is_tensor
 from headrace.formats.reader import Reader
-from headrace.formats.tensors import from_tensor, is_tensor
 from headrace.storage.store import Store
 
 _MAX_DEPTH = 40

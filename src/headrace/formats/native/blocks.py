@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.formats.boundaries import document_marks, with_marks
+from headrace.formats.common.boundaries import document_marks, with_marks
 from headrace.formats.native.bodies import ChunkBodies, cut_at_edges
 from headrace.formats.native.index import PADDING_BIT
 from headrace.formats.native.tokens import TokenColumn, Tokens, as_sample, describe_columns

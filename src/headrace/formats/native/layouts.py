@@ -17,9 +17,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from headrace.formats.images import decode_image
+from headrace.formats.common.images import decode_image
+from headrace.formats.common.tensors import TENSOR_DTYPES, to_tensor
 from headrace.formats.reader import Columns, Unstacked
-from headrace.formats.tensors import TENSOR_DTYPES, to_tensor
 from headrace.order import Ints
 from headrace.storage.gather import Bytes
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.formats.images import require_pillow
+from headrace.formats.common.images import require_pillow
 from headrace.formats.native.blocks import BlockReader
 from headrace.formats.native.bodies import ChunkBodies
 from headrace.formats.native.index import INDEX_NAME, PADDING_BIT, Index

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, brief
-from headrace.formats.images import encode_image, is_image
+from headrace.formats.common.images import encode_image, is_image
+from headrace.formats.common.tensors import from_tensor, is_tensor
 from headrace.formats.native.layouts import Layout, Shape, layout_of
-from headrace.formats.tensors import from_tensor, is_tensor
 
 RECORDS = "records"
 MAX_DEPTH = 64

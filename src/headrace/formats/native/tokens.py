@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.common.tensors import TENSOR_DTYPES, to_tensor
 from headrace.formats.native.layouts import Layout
 from headrace.formats.reader import Columns
-from headrace.formats.tensors import TENSOR_DTYPES, to_tensor
 
 Tokens = NDArray[Any]
 

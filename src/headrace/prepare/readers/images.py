@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError, brief
-from headrace.formats.images import require_pillow
+from headrace.formats.common.images import require_pillow
 from headrace.order.permutation import permute
 from headrace.prepare.readers.finding import Found
 from headrace.prepare.samples import LeftOut

@@ -1,0 +1,180 @@
+"""Show samples by index, or the batch that a run saw at some step.
+
+Samples are shown as they are stored, before any transform. With --checkpoint, give only the locations of the run's
+datasets, in any order: the seed, block size, splits and weights are the checkpoint's.
+"""
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace.cli.commands.reading import (
+    DATASET_HELP,
+    add_reading_arguments,
+    add_sample_arguments,
+    at_least,
+    read_options,
+)
+from headrace.cli.display.terminal import counted, plain, print_json
+from headrace.errors import HeadraceError, brief
+
+if TYPE_CHECKING:
+    from headrace.cli.display.previews import Decode, Preview, Shown
+    from headrace.formats.reader import Reader
+
+_INDICES = re.compile(r"(-?\d{1,18})|(\d{0,18}):(\d{0,18})")
+_FIRST_FEW = "0:5"
+_MOST_SAMPLES = 100_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dataset", metavar="DATASET", help=DATASET_HELP)
+    add("more", nargs="*", metavar="INDEX", help="such as 7, -1 or 10:20 (default: 0:5); with --step, more datasets")
+    add("--html", metavar="FILE", help="write one self-contained page, with the images")
+    add("--tokenizer", metavar="NAME_OR_FILE", help="decode tokens: a tokenizer.json, or a Hugging Face model")
+    add("--full", action="store_true", help="do not shorten long values")
+    add_sample_arguments(add)
+    add = parser.add_argument_group("a step of a run").add_argument
+    add("--step", type=at_least(0), metavar="N", help="counted from 0, as trainer.global_step is in training_step")
+    add("--checkpoint", metavar="FILE", help="of a Trainer or Fabric, or a loader's saved state; a path or URL")
+    add("--loader", type=at_least(0), metavar="N", help="which loader, if the checkpoint has several")
+    add_reading_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from headrace.cli.display.page import page
+    from headrace.cli.display.previews import previews
+
+    _check_flags(arguments)
+    decode = _decoder(arguments.tokenizer)
+    title, samples = _by_index(arguments) if arguments.step is None else _by_step(arguments)
+    if arguments.json:
+        print_json({"step": arguments.step, "samples": [_as_json(each, decode) for each in samples]})
+        return
+    several = len({each.source for each in samples}) > 1
+    cards = [
+        (
+            f"sample {each.index}{f' of {each.source}' if several else ''}",
+            previews(each.sample, decode, full=arguments.full),
+        )
+        for each in samples
+    ]
+    if arguments.html:
+        Path(arguments.html).expanduser().write_text(page(title, cards), encoding="utf-8")
+        print(f"Wrote {counted(len(cards), 'sample')} to {plain(arguments.html)}.")
+        return
+    print(plain(title))
+    for heading, fields in cards:
+        _print_sample(heading, fields)
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    if (arguments.step is None) != (arguments.checkpoint is None):
+        raise HeadraceError("--step and --checkpoint go together. Give both, or neither to show samples by index.")
+    if arguments.step is None and arguments.loader is not None:
+        raise HeadraceError("--loader only applies to --checkpoint. Leave it out.")
+    if arguments.step is not None and arguments.block_size:
+        raise HeadraceError("The checkpoint has the block size. Leave out --block-size.")
+    if arguments.json and arguments.html:
+        raise HeadraceError("Choose one of --json and --html.")
+
+
+def _decoder(name: str | None) -> "Decode | None":
+    if name is None:
+        return None
+    from headrace.prepare.readers.tokenizing import Tokenizer
+
+    return Tokenizer.load(name, "", None).decode
+
+
+def _by_index(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
+    from headrace.cli.display.previews import Shown
+    from headrace.formats.opening import open_reader
+
+    reader = open_reader(arguments.dataset, read_options(arguments))
+    columns = _columns(arguments.columns, [reader])
+    if block_size := arguments.block_size or reader.packed_block_size:
+        reader = reader.as_blocks(block_size, columns)
+    ranges = [_indices(text, reader) for text in arguments.more or [_FIRST_FEW]]
+    if (count := sum(map(len, ranges))) > _MOST_SAMPLES:
+        raise HeadraceError(f"That is {count:,} samples, and the limit is {_MOST_SAMPLES:,}. Ask for fewer.")
+    ids = [index for each in ranges for index in each]
+    samples = [Shown(reader.url, *pair) for pair in zip(ids, _read(reader, ids, columns), strict=True)]
+    return f"{count:,} of the {counted(len(reader), 'block' if block_size else 'sample')} of {reader.url}", samples
+
+
+def _by_step(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
+    from headrace.cli.commands.checkpoints import draws_of_step, saved_state
+    from headrace.cli.display.previews import Shown
+    from headrace.formats.opening import open_reader
+
+    options = read_options(arguments)
+    readers = [open_reader(location, options) for location in (arguments.dataset, *arguments.more)]
+    columns = _columns(arguments.columns, readers)
+    state = saved_state(arguments.checkpoint, arguments.loader, options.storage_options)
+    draws = draws_of_step(state, readers, arguments.step)
+    samples = {}
+    for source in dict.fromkeys(source for source, _ in draws):
+        ids = [index for each, index in draws if each is source]
+        samples[source] = dict(zip(ids, _read(source.reader, ids, columns), strict=True))
+    shown = [Shown(source.name or source.reader.url, index, samples[source][index]) for source, index in draws]
+    forms = "; ".join(f"{source.label} {source.form}".strip() for source in samples)
+    return f"Step {arguments.step}: {counted(len(shown), 'sample')} from {forms}", shown
+
+
+def _columns(names: list[str] | None, readers: list["Reader"]) -> tuple[str, ...] | None:
+    for name in names or ():
+        if all(reader.fields is not None and name not in reader.fields for reader in readers):
+            raise HeadraceError(f"{readers[0].url} has no column {brief(name)}. `headrace info` lists its fields.")
+    return tuple(dict.fromkeys(names)) if names else None
+
+
+def _indices(text: str, reader: "Reader") -> range:
+    if not (match := _INDICES.fullmatch(text)):
+        raise HeadraceError("An index looks like 7, -1 or 10:20. Several datasets need --step and --checkpoint.")
+    everything = range(len(reader))
+    if match[1] is None:
+        chosen = everything[int(match[2] or 0) : int(match[3]) if match[3] else None]
+    else:
+        chosen = everything[int(text) :][:1] if int(text) >= -len(reader) else range(0)
+    if not chosen:
+        raise HeadraceError(f"There is no sample {text}: {reader.url} has {len(reader):,}.")
+    return chosen
+
+
+def _read(reader: "Reader", ids: list[int], columns: tuple[str, ...] | None) -> list[Any]:
+    import numpy as np
+
+    try:
+        return reader.read(np.array(ids), columns)
+    except HeadraceError:
+        raise
+    except Exception as error:
+        if len(ids) > 1:
+            return [sample for index in ids for sample in _read(reader, [index], columns)]
+        # The other samples of a batch are still worth seeing.
+        return [{"error": HeadraceError(f"This sample can't be decoded: {brief(error)}")}]
+
+
+def _as_json(shown: "Shown", decode: "Decode | None") -> dict[str, Any]:
+    from headrace.cli.display.previews import as_json, decoded, leaves
+
+    entry = {"source": shown.source, "index": shown.index, "sample": as_json(shown.sample)}
+    if decode:
+        texts = {name: decoded(name, value, decode) for name, value in leaves(shown.sample)}
+        entry["decoded"] = {name: text for name, text in texts.items() if text is not None}
+    return entry
+
+
+def _print_sample(heading: str, fields: list["Preview"]) -> None:
+    print(f"\n{plain(heading)}")
+    for field in fields:
+        label = "  " + plain(f"{field.name} ({field.kind})".lstrip())
+        lines = [plain(line) for line in field.text.expandtabs(4).split("\n")]
+        if len(lines) == 1:
+            print(f"{label}: {lines[0]}" if lines[0] else label)
+        else:
+            # Behind a bar, no line of a sample can pass for one of ours.
+            print(f"{label}:", *(f"    | {line}" for line in lines), sep="\n")

@@ -1,0 +1,1 @@
+"""Samples and tables, for a terminal or a web page."""

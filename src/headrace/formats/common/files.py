@@ -1,0 +1,177 @@
+"""A dataset's files, and their content in the forms that `RangeReader` takes."""
+
+import io
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from headrace.formats.common.faults import damaged
+from headrace.storage.blobs import Blob
+from headrace.storage.cache import Cache
+from headrace.storage.local import explained
+from headrace.storage.store import FileInfo, MissingFileError, Store
+from headrace.storage.threads import in_parallel
+
+T = TypeVar("T")
+
+_FRAME_BYTES = 1 << 16
+_SECONDS_BEFORE_PROGRESS = 2
+
+
+@dataclass(frozen=True)
+class File:
+    """One version of a file. Reading it once it has been replaced is an error."""
+
+    store: Store
+    cache: Cache
+    info: FileInfo
+
+    @staticmethod
+    def listed_in_index(store: Store, cache: Cache, *names: str) -> "File":
+        """The first of these names that exists."""
+        for name in names:
+            if info := store.stat(name):
+                return File(store, cache, info)
+        raise MissingFileError(
+            f"{store.url_of(names[0])} is listed in the dataset's index, but does not exist. Copy the missing file too."
+        )
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def size(self) -> int:
+        return self.info.size
+
+    @property
+    def url(self) -> str:
+        return self.store.url_of(self.name if self.name.isprintable() else ascii(self.name)[1:-1])
+
+    @property
+    def is_local(self) -> bool:
+        return self.store.fast_path(self.name) is not None
+
+    def key(self, what: str) -> str:
+        return f"foreign-1 {what} {self.size} {self.info.version} {self.url}"
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """Exactly this range."""
+        stop = self.size if stop is None else stop
+        if 0 <= start <= stop <= self.size:
+            data = self.store.read(self.name, start, stop, version=self.info.version) if start < stop else b""
+            if len(data) == stop - start:
+                return data
+        raise damaged(self.url, f"it is truncated, or points outside itself: it has no bytes {start:,} to {stop:,}")
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, or all if there are fewer."""
+        return self.small_part(0, min(size, self.size))
+
+    def small_part(self, start: int, stop: int) -> bytes:
+        """A range that every process needs, and that one of them downloads."""
+        if self.is_local:
+            return self.read(start, stop)
+        return self.derive(f"bytes {start}-{stop}", lambda: self.read(start, stop))
+
+    def derive(self, what: str, produce: Callable[[], bytes]) -> bytes:
+        """Something that is worked out from the file once per node, and kept in the cache."""
+        return self.cache.get(self.key(what), produce)
+
+
+class Stored(Blob):
+    """A file's bytes as they are."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self.url, self.key, self.size, self.frame_bytes = file.url, file.key("stored"), file.size, _FRAME_BYTES
+        if path := file.store.fast_path(file.name):
+            with explained("read", path):
+                self._path, self._identity = os.fsencode(path), _identity(os.stat(path))
+            file.read(0, min(file.size, 1))  # Raises if it has been replaced since the dataset was opened.
+            self.in_place, self.frame_bytes = (path, 0), max(file.size, 1)
+
+    def read_in_place(self, start: int, stop: int) -> bytes:
+        """As `File.read`, with less work for each call."""
+        with suppress(OSError):
+            descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                data = os.pread(descriptor, stop - start, start) if stop <= self.size else b""
+                if len(data) == stop - start and _identity(os.fstat(descriptor)) == self._identity:
+                    return data
+            finally:
+                os.close(descriptor)
+        return self._file.read(start, stop)  # It names the fault.
+
+    def load(self, first: int, stop: int) -> bytes:
+        return self._file.read(first * self.frame_bytes, min(stop * self.frame_bytes, self.size))
+
+
+def _identity(found: os.stat_result) -> tuple[int, int, int]:
+    return found.st_ino, found.st_mtime_ns, found.st_size
+
+
+def stored_file(files: Sequence[File], number: int) -> Stored:
+    return Stored(files[number])
+
+
+class Derived(Blob):
+    """What `File.derive` gives for the same arguments, as a blob of one frame."""
+
+    def __init__(self, file: File, what: str, size: int, produce: Callable[[], bytes]) -> None:
+        self.url, self.key, self.size, self.frame_bytes = file.url, file.key(what), size, max(size, 1)
+        self._produce = produce
+
+    def load(self, first: int, stop: int) -> bytes:
+        return self._produce()
+
+
+class Window(io.RawIOBase):
+    """A span of bytes as a file object, for libraries that want one. A read fetches at least `ahead` bytes."""
+
+    def __init__(self, read: Callable[[int, int], bytes], start: int, stop: int, ahead: int = 0) -> None:
+        self._read, self._start, self._stop, self.ahead = read, start, stop, ahead
+        self._place = self._held_at = start
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._place = max(offset + (self._start, self._place, self._stop)[whence], self._start)
+        return self._place - self._start
+
+    def read(self, size: int = -1) -> bytes:
+        start, stop = self._place, self._stop if size < 0 else min(self._place + size, self._stop)
+        if start >= stop:
+            return b""
+        if not self._held_at <= start <= stop <= self._held_at + len(self._held):
+            self._held, self._held_at = self._read(start, min(max(stop, start + self.ahead), self._stop)), start
+        self._place = stop
+        return self._held[start - self._held_at : stop - self._held_at]
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # Its thread could hold a lock just as a worker is forked.
+
+
+def scan(items: Sequence[Any], look: Callable[[Any], T], what: str) -> list[T]:
+    """`look` at many files at a time, showing progress if that takes a while."""
+    # The ranks of a node start at different files, so that they share the work instead of waiting for each other.
+    first = os.getpid() * 7919 % max(len(items), 1)
+    with _Bar(total=len(items), desc=f"headrace: {what}", unit="file", delay=_SECONDS_BEFORE_PROGRESS) as bar:
+
+        def look_and_count(item: Any) -> T:
+            found = look(item)
+            bar.update()
+            return found
+
+        found = in_parallel(look_and_count, [*items[first:], *items[:first]])
+    return found[len(items) - first :] + found[: len(items) - first]

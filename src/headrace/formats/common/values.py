@@ -1,0 +1,110 @@
+"""From the bytes of one stored value to the value. A failure here is the sample's fault, not the file's."""
+
+import io
+import json
+import pickle
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import HeadraceError, brief
+from headrace.formats.common.images import require_pillow
+
+Decode = Callable[[memoryview], Any]
+
+# Naming the formats keeps stored bytes away from Pillow's plugins that run other programs.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_RAW_IMAGE_HEAD = struct.Struct("<III")
+
+
+@dataclass(frozen=True)
+class Field:
+    """How one leaf of every sample is stored."""
+
+    type_name: str
+    decode: Decode
+    view: Callable[[memoryview], NDArray[Any]] | None = None
+    """For numbers: the value as an array over the last of its bytes. Such fields are stacked in one copy."""
+
+
+def text(data: memoryview) -> str:
+    return str(data, "utf-8")
+
+
+def from_json(data: memoryview) -> Any:
+    return json.loads(bytes(data))
+
+
+def number(dtype: str, type_name: str | None = None) -> Field:
+    """A Python number, or without `type_name` a NumPy scalar."""
+    view = partial(array_view, np.dtype(dtype), ())
+    return Field(type_name or "scalar", partial(_item if type_name else _scalar, view), view)
+
+
+def array(view: Callable[[memoryview], NDArray[Any]]) -> Field:
+    return Field("array", partial(_copy, view), view)
+
+
+def array_view(dtype: np.dtype[Any], shape: tuple[int, ...], data: memoryview) -> NDArray[Any]:
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def image_file(data: memoryview | bytes) -> Any:
+    """As from `Image.open`: it is decoded when its pixels are first used."""
+    return require_pillow().open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+
+
+def raw_image(data: memoryview) -> Any:
+    width, height, mode_bytes = _RAW_IMAGE_HEAD.unpack_from(data)
+    mode, pixels = text(data[_RAW_IMAGE_HEAD.size :][:mode_bytes]), data[_RAW_IMAGE_HEAD.size + mode_bytes :]
+    if max(width, 1) * max(height, 1) > 8 * len(pixels) + 8:  # Pillow would allocate the image first.
+        raise ValueError(f"{len(pixels):,} bytes are too few for {width:,} by {height:,} pixels")
+    return require_pillow().frombytes(mode, (width, height), bytes(pixels))
+
+
+def listed(decode: Decode, unused_bytes: int, data: memoryview) -> list[Any]:
+    """A count, that many sizes, and the values."""
+    data = data[unused_bytes:]
+    (count,) = struct.unpack_from("<I", data)
+    edges = list(accumulate(np.frombuffer(data, "<u4", count, 4).tolist(), initial=4 + 4 * count))
+    if edges[-1] != len(data):
+        raise ValueError("the sizes of a list's values do not add up")
+    return [decode(data[start:stop]) for start, stop in pairwise(edges)]
+
+
+def pickled(url: str, name: object, allowed: bool) -> Field:
+    return Field("pickle", pickle.loads if allowed else partial(_refuse_pickle, url, name))
+
+
+def pickle_refused(url: str, name: object) -> HeadraceError:
+    return HeadraceError(
+        f"The field {brief(name)} of {url} is pickled, and loading it can run any code. "
+        "If you trust the data, pass allow_pickle=True. Otherwise leave the field out with columns=."
+    )
+
+
+TEXT, BYTES, JSON = Field("str", text), Field("bytes", bytes), Field("json", from_json)
+IMAGE_FILE, RAW_IMAGE = Field("image", image_file), Field("image", raw_image)
+IMAGE_FILES = Field("list", partial(listed, image_file, 0))
+
+
+def _item(view: Callable[[memoryview], NDArray[Any]], data: memoryview) -> Any:
+    return view(data).item()
+
+
+def _scalar(view: Callable[[memoryview], NDArray[Any]], data: memoryview) -> Any:
+    return view(data)[()]
+
+
+def _copy(view: Callable[[memoryview], NDArray[Any]], data: memoryview) -> Any:
+    return view(data).copy()
+
+
+def _refuse_pickle(url: str, name: object, data: memoryview) -> Any:
+    raise pickle_refused(url, name)

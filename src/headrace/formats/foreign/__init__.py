@@ -1,1 +1,0 @@
-"""Other tools' formats, read in place. Nothing is ever written into them. See docs/formats.md."""

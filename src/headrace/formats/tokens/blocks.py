@@ -1,0 +1,120 @@
+"""Tokens that lie end to end in several streams, read as blocks. Each stream is cut on its own.
+
+stream 0   | block 0 | block 1 | block 2 |unused|
+stream 1   | block 3 | block 4 |unused|
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import HeadraceError
+from headrace.formats.common.base import ForeignReader, distinct, edges_of, pieces_of
+from headrace.formats.common.boundaries import document_marks, with_marks
+from headrace.formats.common.tensors import to_tensor
+from headrace.formats.reader import Columns, Reader
+from headrace.order import Ints
+from headrace.storage.ranges import RangeReader, spread
+
+
+@dataclass(frozen=True)
+class Documents:
+    counts: Ints
+    """For each stream."""
+    starts_of: Callable[[Ints, Ints], Ints]
+    """Given streams and numbers of documents in them: the token at which each document starts."""
+
+    def first_from(self, streams: Ints, tokens: Ints) -> Ints:
+        """The first document that starts at each token or later. The table may be gigabytes, so it is bisected."""
+        low, high = np.zeros_like(streams), self.counts[streams]
+        while len(open_ := np.flatnonzero(low < high)):
+            middle = (low[open_] + high[open_]) // 2
+            before = self.starts_of(streams[open_], middle) < tokens[open_]
+            low[open_[before]], high[open_[~before]] = middle[before] + 1, middle[~before]
+        return low
+
+
+@dataclass(frozen=True, kw_only=True)
+class Streams:
+    """Stream `n` is in blob `n` of `ranges`."""
+
+    ranges: RangeReader[Any]
+    counts: Ints
+    """The tokens in each stream."""
+    columns: Mapping[str | None, tuple[np.dtype[Any], Ints]]
+    """Each column's dtype, and the byte at which it starts in each stream. Bare tokens have the key None."""
+    per_segment: Sequence[int] | None = None
+    """How many streams each segment has, if not one."""
+    as_tensors: bool = False
+    in_units: bool = False
+    documents: Documents | None = None
+
+
+class Blocks(ForeignReader):
+    def __init__(self, source: Reader, streams: Streams, block_size: int, *, boundaries: bool) -> None:
+        if (longest := int(streams.counts.max(initial=0))) < block_size:
+            raise HeadraceError(
+                f"{source.url} is cut into blocks one file, chunk or row group at a time, and the longest has "
+                f"{longest:,} tokens, too few for a block of {block_size:,}. Use a smaller block_size."
+            )
+        if boundaries and streams.documents is None:
+            raise HeadraceError(
+                f"{source.url} does not record where its documents start, so it has no boundaries. "
+                "Leave out boundaries=True, and find them from the end-of-text token in a transform."
+            )
+        counts = streams.counts // block_size
+        stream_edges = edges_of(streams.per_segment or [1] * len(counts))
+        in_segments = np.diff(edges_of(counts)[stream_edges]).tolist()
+        segments = [replace(each, count=count) for each, count in zip(source.segments, in_segments, strict=True)]
+        super().__init__(source.url, segments, counts)
+        self.fields, self.pin, self.wants_hints = source.fields, source.pin, source.wants_hints
+        self.unit_edges = distinct(self._edges) if streams.in_units else None
+        self._streams, self._block_size = streams, block_size
+        self._documents = streams.documents if boundaries else None
+
+    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+        stack = self.read_stacked(ids, columns)
+        if isinstance(stack, dict):
+            return [{key: self._own(rows[row]) for key, rows in stack.items()} for row in range(len(ids))]
+        return [self._own(row) for row in stack]
+
+    def read_stacked(self, ids: Ints, columns: Columns = None) -> Any:
+        streams, numbers = self._locate(ids)
+        firsts, arrays = numbers * self._block_size, {}
+        for key, (dtype, starts) in self._streams.columns.items():
+            sizes = np.full(len(ids), self._block_size * dtype.itemsize)
+            content = self._streams.ranges.read(streams, starts[streams] + firsts * dtype.itemsize, sizes)
+            arrays[key] = content.view(dtype).astype(dtype.newbyteorder("=")).reshape(len(ids), self._block_size)
+        tokens = arrays.get(None, arrays)
+        return with_marks(tokens, self._marks(self._documents, streams, firsts)) if self._documents else tokens
+
+    def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
+        streams, firsts, counts = pieces_of(self._edges, starts, stops)
+        # Streams of several columns are fetched whole, so the first column stands for all.
+        dtype, stream_starts = next(iter(self._streams.columns.values()))
+        size = self._block_size * dtype.itemsize
+        self._streams.ranges.expect(streams, stream_starts[streams] + firsts * size, counts * size)
+
+    def _own(self, row: NDArray[Any]) -> Any:
+        return to_tensor(row.copy(), row.dtype.name) if self._streams.as_tensors else row.copy()
+
+    def _marks(self, documents: Documents, streams: Ints, firsts: Ints) -> dict[str, Ints]:
+        ends = np.concatenate([firsts, firsts + self._block_size])
+        low, high = documents.first_from(np.tile(streams, 2), ends).reshape(2, -1)
+        rows, within = spread(np.maximum(high - low, 0))
+        places = documents.starts_of(streams[rows], low[rows] + within) - firsts[rows] if len(rows) else rows
+        if ((places < 0) | (places >= self._block_size)).any():
+            raise HeadraceError(f"{self.url} is damaged: its documents are not in order. Restore it from a copy.")
+        return document_marks(len(firsts), self._block_size, rows * self._block_size + places)
+
+
+def one_dtype(url: str, dtypes: Mapping[str, np.dtype[Any]]) -> np.dtype[Any]:
+    """The dtype that all of these files have."""
+    examples = {dtype: name for name, dtype in dtypes.items()}
+    if len(examples) > 1:
+        found = " and ".join(f"{dtype} in {name!r}" for dtype, name in examples.items())
+        raise HeadraceError(f"{url} mixes types: {found}. Choose files of one type with a glob.")
+    return next(iter(examples))

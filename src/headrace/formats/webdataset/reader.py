@@ -1,0 +1,183 @@
+"""WebDataset shards: tar archives in which consecutive members with one key make a sample.
+
+A shard has no index, so each node scans it once, and keeps in its cache where the samples start and stop.
+"""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.errors import HeadraceError, brief
+from headrace.formats.common import values
+from headrace.formats.common.base import ForeignReader, distinct, edges_of, numbers_at, pieces_of
+from headrace.formats.common.decompression import codec_of, unpack, unpacking
+from headrace.formats.common.faults import MAX_UNPACKED_BYTES, too_large
+from headrace.formats.common.files import Derived, File, Stored, Window, scan
+from headrace.formats.common.look_ahead import LookAhead, Spans
+from headrace.formats.reader import Columns, Segment
+from headrace.formats.webdataset import tar
+from headrace.order import Ints
+from headrace.storage.blobs import Blob
+from headrace.storage.ranges import RangeReader
+
+_KEY = "__key__"
+_METADATA = re.compile(r"__[^/]*__(/|$)")
+_ROW_BYTES = 16
+_SCAN_BYTES, _LOCAL_SCAN_BYTES = 1 << 22, 1 << 14
+_PICKLED = ("pkl", "pickle", "pyd", "pth")
+
+
+class _Shard(NamedTuple):
+    file: File
+    samples: int
+    size: int
+    """Unpacked."""
+    codec: str | None
+
+
+class WebDatasetReader(ForeignReader):
+    def __init__(self, url: str, files: Sequence[File], *, allow_pickle: bool) -> None:
+        shards = scan(files, _summarize, "scanning tar shards")
+        segments = [Segment(each.samples, each.size, each.file.name) for each in shards]
+        super().__init__(url, segments, (each.samples for each in shards))
+        self.unit_edges = distinct(self._edges) if any(each.codec for each in shards) else None
+        self.wants_hints = not files[0].is_local or self.unit_edges is not None
+        self._shards, self._allow_pickle = shards, allow_pickle
+        self._tables = RangeReader(len(shards), partial(_open_table, shards), files[0].cache)
+        self._archives = RangeReader(len(shards), partial(_open_archive, shards), files[0].cache)
+        self._look_ahead = LookAhead(self._tables, self._archives)
+
+    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+        shards, numbers = self._locate(ids)
+        starts, stops = numbers_at(self._tables, shards, _ROW_BYTES * numbers, "<i8", 2).T
+        content = self._archives.read(shards, starts, stops - starts).data
+        spans = zip(shards.tolist(), pairwise(edges_of(stops - starts).tolist()), strict=True)
+        return [self._sample(self._shards[shard].file.url, content[a:b], columns) for shard, (a, b) in spans]
+
+    def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
+        self._look_ahead.expect(partial(_spans, *pieces_of(self._edges, starts, stops)))
+
+    def _sample(self, url: str, content: memoryview, columns: Columns) -> dict[str, Any]:
+        sample: dict[str, Any] = {}
+        found = tar.members(url, lambda start, count: bytes(content[start : start + count]), len(content))
+        for key, name, member in _fields(found):
+            sample[_KEY] = key
+            if columns is None or name in columns:
+                sample[name] = self._decode(name, content[member.start : member.stop])
+        return sample if columns is None else {name: sample[name] for name in columns if name in sample}
+
+    def _decode(self, name: str, data: memoryview) -> Any:
+        extension = name.rpartition(".")[2]
+        if extension in _PICKLED and not (extension == "pth" and self._allow_pickle):
+            return values.pickled(self.url, name, self._allow_pickle).decode(data)
+        if extension not in ("npy", "npz"):
+            return _DECODERS.get(extension, bytes)(data)
+        try:
+            loaded = np.load(io.BytesIO(data), allow_pickle=self._allow_pickle)
+            return loaded if isinstance(loaded, np.ndarray) else _unzipped(self.url, loaded)
+        except ValueError as error:
+            if "allow_pickle" in str(error) and bytes(data[:2]) in (b"\x93N", b"PK"):
+                raise values.pickle_refused(self.url, name) from None
+            raise
+
+
+def _unzipped(url: str, archive: Any) -> dict[str, Any]:
+    if sum(each.file_size for each in archive.zip.infolist()) > MAX_UNPACKED_BYTES:
+        raise too_large(f"A .npz member of {url}")
+    return dict(archive)
+
+
+def _integer(data: memoryview) -> int:
+    return int(str(data, "utf-8-sig"))
+
+
+_DECODERS: dict[str, values.Decode] = {
+    **dict.fromkeys(["txt", "text", "transcript"], values.text),
+    **dict.fromkeys(["cls", "cls2", "index", "inx", "id"], _integer),
+    **dict.fromkeys(["json", "jsn"], values.from_json),
+    **dict.fromkeys(
+        ["jpg", "jpeg", "png", "webp", "gif", "bmp", "ppm", "pgm", "pbm", "tif", "tiff"], values.image_file
+    ),
+}
+
+
+def _fields(members: Iterator[tar.Member]) -> Iterator[tuple[str, str, tar.Member]]:
+    """Each member that belongs to a sample, with its key and the name of its field."""
+    for member in members:
+        folder, slash, base = member.name.rpartition("/")
+        stem, dot, name = base.partition(".")
+        # With no stem, it is a hidden file, such as those that tar adds on macOS.
+        if stem and dot and not _METADATA.match(member.name):
+            yield folder + slash + stem, name.lower(), member
+
+
+def _summarize(file: File) -> _Shard:
+    def summary() -> bytes:
+        table = file.derive("tar table", partial(_scan, file))
+        size = int.from_bytes(table[-8:], "little")
+        return json.dumps([len(table) // _ROW_BYTES, size, codec_of(file.head(tar.BLOCK))]).encode()
+
+    return _Shard(file, *json.loads(file.derive("tar summary", summary)))
+
+
+def _scan(file: File) -> bytes:
+    """The start and stop of each sample, and then the archive's size."""
+    window = Window(file.read, 0, file.size, _LOCAL_SCAN_BYTES if file.is_local else _SCAN_BYTES)
+    if (codec := codec_of(file.head(tar.BLOCK))) is None:
+        return np.array([*_sample_edges(file.url, partial(_read_at, window)), file.size], "<i8").tobytes()
+    window.ahead = _SCAN_BYTES
+    with unpacking(file.url, codec, window) as stream:
+
+        def read(start: int, count: int) -> bytes:
+            if start + count > MAX_UNPACKED_BYTES:
+                raise too_large(file.url)
+            return _read_at(stream, start, count)
+
+        edges = _sample_edges(file.url, read)
+        while read(stream.tell(), _SCAN_BYTES):  # The checksum comes last.
+            pass
+        return np.array([*edges, stream.tell()], "<i8").tobytes()
+
+
+def _read_at(stream: Any, start: int, count: int) -> bytes:
+    stream.seek(start)
+    data: bytes = stream.read(count)
+    return data
+
+
+def _sample_edges(url: str, read: Callable[[int, int], bytes]) -> list[int]:
+    edges: list[int] = []
+    current, names = None, set[str]()
+    for key, name, member in _fields(tar.members(url, read)):
+        if key != current:
+            current, names = key, set()
+            edges += [member.first_header, 0]
+        if name in names:
+            raise HeadraceError(f"{url} has {brief(member.name)} twice in a row. Give each sample its own key.")
+        names.add(name)
+        edges[-1] = member.stop
+    return edges
+
+
+def _open_table(shards: Sequence[_Shard], number: int) -> Blob:
+    file, count, _, _ = shards[number]
+    return Derived(file, "tar table", _ROW_BYTES * count + 8, partial(_scan, file))
+
+
+def _open_archive(shards: Sequence[_Shard], number: int) -> Blob:
+    file, _, size, codec = shards[number]
+    if codec is None:
+        return Stored(file)
+    return Derived(file, "unpacked", size, lambda: unpack(file.url, codec, file.read(), size))
+
+
+def _spans(shards: Ints, firsts: Ints, counts: Ints, tables: RangeReader[Any]) -> Spans:
+    at = np.concatenate([_ROW_BYTES * firsts, _ROW_BYTES * (firsts + counts) - 8])
+    starts, stops = numbers_at(tables, np.tile(shards, 2), at, "<i8").reshape(2, -1)
+    return shards, starts, stops - starts

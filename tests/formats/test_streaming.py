@@ -1,0 +1,48 @@
+"""What every format must do under a loader."""
+
+import logging
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+from headrace import StreamingDataset, TokensLoader
+from tests.formats.catalogue import FORMATS
+from tests.formats.checks import everything
+from tests.samples import assert_same
+
+
+def location_of(folder, url):
+    """A web server can't be listed."""
+    return url if (folder / "index.json").exists() else f"{url}/{min(folder.iterdir()).name}"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_after_a_hint_nothing_is_left_to_download(tmp_path, http_folder, behind_proxy, caplog, name):
+    caplog.set_level(logging.DEBUG, "headrace")
+    write, loader = FORMATS[name]
+    write(tmp_path)
+    loader = loader and TokensLoader(loader.block_size)
+    remote, proxy = behind_proxy(http_folder.upload(tmp_path))
+    source = StreamingDataset(location_of(tmp_path, remote.url), item_loader=loader)._headrace_source
+    before = set(threading.enumerate())
+    assert source.reader.wants_hints
+    source.reader.expect(np.array([1, 0, source.count]), np.array([source.count, 1, source.count]))
+    while working := [each for each in threading.enumerate() if each.name == "headrace" and each not in before]:
+        working[0].join()
+    proxy.requests.clear()
+    assert_same(source.read(np.arange(source.count)), everything(tmp_path, item_loader=loader))
+    assert [each.path for each in proxy.requests if each.headers["Range"] != "bytes=0-0"] == []
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.filterwarnings("ignore:The cache at")
+def test_a_pickled_reader_reads_the_same_with_a_cache_that_holds_nothing(tmp_path, name):
+    write, loader = FORMATS[name]
+    write(tmp_path)
+    source = StreamingDataset(tmp_path, item_loader=loader, max_cache_size=1)._headrace_source
+    ids = np.arange(source.count)
+    source.reader.expect(ids[:1], ids[:1] + 1)
+    assert_same(pickle.loads(pickle.dumps(source)).read(ids), everything(tmp_path, item_loader=loader))
