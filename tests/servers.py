@@ -19,9 +19,9 @@ from pathlib import Path
 
 import pytest
 
-from headrace.storage import retries
 from headrace.storage.locations import open_store
-from headrace.storage.threads import in_parallel
+from headrace.storage.stores import retries
+from headrace.system.threads import in_parallel
 from tests.storage.web import FaultyProxy, WebServer, serve_file
 
 BUCKET = "bucket"

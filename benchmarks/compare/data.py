@@ -51,11 +51,11 @@ def blob(number: int) -> dict[str, Any]:
 
 @cache
 def _jpeg(number: int) -> bytes:
-    """Smooth shapes under grain, at about the size of an ImageNet file."""
+    """Smooth shapes under shuffling, at about the size of an ImageNet file."""
     shapes = Image.fromarray(_stretch(_noise(), number, 25 * 19 * 3).reshape(19, 25, 3)).resize((500, 375))
-    grain = _stretch(_noise(), number + 1, 375 * 500 * 3).reshape(375, 500, 3) // 6
+    shuffling = _stretch(_noise(), number + 1, 375 * 500 * 3).reshape(375, 500, 3) // 6
     file = io.BytesIO()
-    Image.fromarray(np.asarray(shapes) // 6 * 5 + grain).save(file, "JPEG", quality=92)
+    Image.fromarray(np.asarray(shapes) // 6 * 5 + shuffling).save(file, "JPEG", quality=92)
     return file.getvalue()
 
 

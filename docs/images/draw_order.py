@@ -5,9 +5,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from headrace.order.shuffle import Grain, Shuffler
+from headrace.order.shuffle import ResolvedShuffle, Shuffler
 
-COUNT, GRAIN, STEP = 48, Grain(run=3, lanes=4, window=2, by_units=False), 8
+COUNT, GRAIN, STEP = 48, ResolvedShuffle(run=3, lanes=4, window=2, by_units=False), 8
 
 stream = Shuffler(COUNT, GRAIN).indices(np.arange(COUNT), np.full(COUNT, 3, np.uint64))
 rows = {

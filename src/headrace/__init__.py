@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from headrace.litdata import names as _litdata_names
+from headrace.compat.litdata import names as _litdata_names
 
 if TYPE_CHECKING:
     from headrace.datasets.mixtures import CombinedStreamingDataset, ParallelStreamingDataset
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from headrace.errors import HeadraceError
     from headrace.lightning import DataMonitor, StreamingDataModule
     from headrace.lightning.vertex import VertexAIEnvironment
-    from headrace.loading.collation import PadCollate
     from headrace.loading.loader import StreamingDataLoader
+    from headrace.loading.making.collation import PadCollate
     from headrace.loading.sampler import StreamingSampler
     from headrace.order.shuffle import Shuffle
     from headrace.prepare.inputs import list_files
@@ -30,7 +30,7 @@ _HOMES = {
     "CombinedStreamingDataset": "datasets.mixtures",
     "DataMonitor": "lightning",
     "HeadraceError": "errors",
-    "PadCollate": "loading.collation",
+    "PadCollate": "loading.making.collation",
     "ParallelStreamingDataset": "datasets.mixtures",
     "Shuffle": "order.shuffle",
     "StreamingDataLoader": "loading.loader",
@@ -45,7 +45,7 @@ _HOMES = {
     "merge_datasets": "prepare.merge",
     "optimize": "prepare.optimize",
     "train_test_split": "datasets.streaming",
-    "walk": "litdata.names",  # Only for LitData's scripts, so not in __all__.
+    "walk": "compat.litdata.names",  # Only for LitData's scripts, so not in __all__.
 }
 
 __all__ = [

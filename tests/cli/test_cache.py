@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace import StreamingDataLoader, StreamingDataset, optimize
-from headrace.storage.locks import locked
+from headrace.system.locks import locked
 
 
 def sample(n):

@@ -16,7 +16,7 @@ from headrace.cli.commands import convert as command
 from headrace.formats.tokens import flat
 from headrace.prepare import convert as converting
 from headrace.prepare import export
-from headrace.storage.local import LocalStore
+from headrace.storage.stores.local import LocalStore
 from tests.formats import writers
 from tests.formats.checks import cut, everything, snapshot
 from tests.samples import assert_same, write

@@ -8,7 +8,7 @@ import torch
 
 from headrace import StreamingDataLoader, StreamingDataset, Topology
 from headrace.formats.reader import Unstacked
-from headrace.loading.collation import collate
+from headrace.loading.making.collation import collate
 from tests.samples import assert_same
 
 

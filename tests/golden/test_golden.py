@@ -8,7 +8,7 @@ import pytest
 
 from headrace import StreamingDataset, TokensLoader
 from headrace.order.integers import hash_each
-from headrace.order.shuffle import Grain, Shuffler
+from headrace.order.shuffle import ResolvedShuffle, Shuffler
 from tests.golden.make import document, everything, fit, loaders, take
 from tests.samples import assert_same
 
@@ -48,7 +48,7 @@ def test_a_trainers_checkpoint_resumes_as_it_did(folder, expected):
 
 
 def test_the_order_of_large_units_is_as_it_was():
-    shuffler = Shuffler(100, Grain(20, 2, 1, by_units=True), np.array([0, 7, 30, 55, 60, 100]))
+    shuffler = Shuffler(100, ResolvedShuffle(20, 2, 1, by_units=True), np.array([0, 7, 30, 55, 60, 100]))
     assert shuffler.indices(np.arange(0, 100, 9), hash_each(1, np.zeros(12, int))).tolist() == [
         66,
         16,

@@ -139,7 +139,7 @@ def stuck_transform(number):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_watchdog_names_the_sample_and_shows_the_stack(workers, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("headrace.loading.watchdog.OVERDUE_SECONDS", 1)
+    monkeypatch.setattr("headrace.loading.making.watchdog.OVERDUE_SECONDS", 1)
     loader = StreamingDataLoader(
         StreamingDataset(write(tmp_path, range(8)), transform=stuck_transform), 2, num_workers=workers
     )
@@ -151,7 +151,7 @@ def test_the_watchdog_names_the_sample_and_shows_the_stack(workers, tmp_path, ca
 
 
 def test_the_watchdog_names_the_object_and_retries_are_counted(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("headrace.loading.watchdog.OVERDUE_SECONDS", 1)
+    monkeypatch.setattr("headrace.loading.making.watchdog.OVERDUE_SECONDS", 1)
 
     def serve(handler):
         if handler.path.endswith(".chunk") and (len(refused) < 3 or not caplog.messages):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import HeadraceError, Shuffle
-from headrace.order.dealing import Seat, deal
+from headrace.order.dealing import Ranks, deal
 from headrace.order.integers import hash_each, hash_key, scale
 from headrace.order.permutation import permute
 from headrace.order.shuffle import Shuffler, resolve
@@ -17,9 +17,11 @@ shuffles = st.builds(
 
 
 def one_pass(count, sample_bytes, key=0, shuffle=None, positions=None, edges=None):
-    grain = resolve(shuffle or Shuffle(), count, count * sample_bytes, 0 if edges is None else len(edges) - 1)
+    shuffling = resolve(shuffle or Shuffle(), count, count * sample_bytes, 0 if edges is None else len(edges) - 1)
     positions = np.arange(count) if positions is None else positions
-    return Shuffler(count, grain, edges).indices(positions, np.full(len(positions), hash_key(key), np.uint64)), grain
+    return Shuffler(count, shuffling, edges).indices(
+        positions, np.full(len(positions), hash_key(key), np.uint64)
+    ), shuffling
 
 
 def test_the_hash_is_splitmix64():
@@ -69,27 +71,27 @@ def test_batches_of_sorted_classes_vary_as_under_a_uniform_shuffle():
 
 
 def test_few_runs_are_open_at_a_time():
-    indices, grain = one_pass(10**7, 4096, positions=np.arange(500_000, 520_000))
-    assert grain.run == 244
-    assert len(set((indices // grain.run).tolist())) < 2 * grain.lanes * grain.window
+    indices, shuffling = one_pass(10**7, 4096, positions=np.arange(500_000, 520_000))
+    assert shuffling.run == 244
+    assert len(set((indices // shuffling.run).tolist())) < 2 * shuffling.lanes * shuffling.window
 
 
 def test_large_units_narrow_the_shuffle_to_keep_its_working_set():
-    grain = resolve(Shuffle(), 10**7, 10**12, units=15_625)  # 64 MB each.
-    assert (grain.lanes, grain.window, grain.by_units) == (16, 1, True)
+    shuffling = resolve(Shuffle(), 10**7, 10**12, units=15_625)  # 64 MB each.
+    assert (shuffling.lanes, shuffling.window, shuffling.by_units) == (16, 1, True)
 
 
 @pytest.mark.parametrize(("world_size", "batch"), [(16, 4), (24, 16), (48, 8), (64, 32), (96, 4), (1024, 2)])
 def test_nodes_want_different_runs(world_size, batch):
     count, step = 1_000_000, world_size * batch
-    indices, grain = one_pass(count, 8192)
+    indices, shuffling = one_pass(count, 8192)
     wanted = 0
     for node in range(world_size // 8):
         positions = [
-            deal(0, count // step, step, Seat(node * 8 + rank, world_size, 8), shuffled=True) for rank in (0, 7)
+            deal(0, count // step, step, Ranks(node * 8 + rank, world_size, 8), shuffled=True) for rank in (0, 7)
         ]
-        wanted += len(np.unique(indices[np.concatenate(positions)] // grain.run))
-    assert wanted / (count / grain.run) < 1.15
+        wanted += len(np.unique(indices[np.concatenate(positions)] // shuffling.run))
+    assert wanted / (count / shuffling.run) < 1.15
 
 
 @pytest.mark.parametrize("options", [{"lanes": 3}, {"lanes": 0}, {"window": 0}, {"run_bytes": "big"}, {"run_bytes": 0}])

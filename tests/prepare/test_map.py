@@ -6,7 +6,7 @@ import torch
 
 import headrace
 from headrace import HeadraceError, StreamingDataLoader, StreamingDataset, optimize
-from headrace.storage.local import LocalStore
+from headrace.storage.stores.local import LocalStore
 from tests.prepare.support import contents, killed_at
 
 

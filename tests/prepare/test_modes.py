@@ -6,7 +6,7 @@ import pytest
 from headrace import HeadraceError, StreamingDataset, TokensLoader, merge_datasets, optimize
 from headrace.formats.native.index import INDEX_NAME
 from headrace.prepare.job import Job
-from headrace.storage.local import LocalStore
+from headrace.storage.stores.local import LocalStore
 from tests.prepare.support import FORK, contents, killed_at, read_all, reader_of, strays
 from tests.storage.waiting import wait_until
 

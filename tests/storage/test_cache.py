@@ -16,10 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.errors import HeadraceError, HeadraceWarning
-from headrace.storage import cache as cache_module
-from headrace.storage import frames, space
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import open_cache
+from headrace.storage.cache import cache as cache_module
+from headrace.storage.cache import frames, space
+from headrace.storage.cache.cache import open_cache
 from headrace.storage.ranges import RangeReader
 from tests.storage.waiting import cache_bytes, cache_files, wait_until
 

@@ -18,9 +18,9 @@ from werkzeug.serving import make_ssl_devcert
 
 from headrace import HeadraceError
 from headrace.errors import HeadraceWarning
-from headrace.storage import retries
-from headrace.storage.local import LocalStore
 from headrace.storage.locations import open_store
+from headrace.storage.stores import retries
+from headrace.storage.stores.local import LocalStore
 from tests.storage.web import WebServer, serve_file
 
 DATA = bytes(range(256)) * 400

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from headrace import HeadraceError
-from headrace.storage import mounts, s3
 from headrace.storage.locations import open_store
 from headrace.storage.store import MissingFileError
-from headrace.storage.threads import in_parallel
+from headrace.storage.stores import mounts, s3
+from headrace.system.threads import in_parallel
 
 DATA = random.Random(0).randbytes(100_000) + b"\r\n"
 WRITABLE = ["local", "mount", pytest.param("s3", marks=pytest.mark.s3), "gcs"]

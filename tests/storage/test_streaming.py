@@ -20,7 +20,7 @@ from headrace import (
     train_test_split,
 )
 from headrace.errors import HeadraceWarning
-from headrace.storage.cache import open_cache
+from headrace.storage.cache.cache import open_cache
 from tests.samples import assert_same, write
 from tests.storage.datasets import (
     COUNT,

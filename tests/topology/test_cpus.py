@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from headrace.topology.cpus import usable_cpus
+from headrace.system.cpus import usable_cpus
 
 SLURM = {"SLURM_CPUS_PER_TASK": "12", "SLURM_NTASKS_PER_NODE": "8"}
 
@@ -24,7 +24,7 @@ def test_the_share_of_one_of_eight_ranks(allowed, files, variables, expected, tm
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("headrace.topology.cpus._CGROUPS", tmp_path)
+    monkeypatch.setattr("headrace.system.cpus._CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed))
     monkeypatch.setattr(os, "environ", variables)
     assert usable_cpus(8) == expected

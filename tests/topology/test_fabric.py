@@ -29,7 +29,7 @@ def take(loader, count):
     return batches
 
 
-def as_steps(ranks, accumulate=1):
+def as_functions(ranks, accumulate=1):
     starts = range(0, len(ranks[0]), accumulate)
     return [sorted(id_ for rank in ranks for batch in rank[n : n + accumulate] for id_ in batch) for n in starts]
 
@@ -66,8 +66,8 @@ def test_three_ranks_then_two_then_one(way, data, tmp_path):
         fabric.save(tmp_path / "state", {"loader": loader})
         return batches
 
-    steps = [step for devices, end in LEGS for step in as_steps(on_ranks(devices, leg, devices, end), 2)]
-    assert steps == as_steps([take(loader_of(data), 18)])
+    steps = [step for devices, end in LEGS for step in as_functions(on_ranks(devices, leg, devices, end), 2)]
+    assert steps == as_functions([take(loader_of(data), 18)])
 
 
 @pytest.mark.skipif(not hasattr(strategies, "ModelParallelStrategy"), reason="This Lightning has no such strategy.")
@@ -95,8 +95,8 @@ def test_a_tensor_parallel_mesh_with_sharded_checkpoints(way, data, tmp_path):
     for replicas, end in LEGS:
         ranks = on_ranks(2 * replicas, leg, replicas, end)
         assert ranks[::2] == ranks[1::2]
-        steps += as_steps(ranks[::2])
-    assert steps == as_steps([take(loader_of(data), 18)])
+        steps += as_functions(ranks[::2])
+    assert steps == as_functions([take(loader_of(data), 18)])
 
 
 def test_two_vertex_nodes(data):
@@ -108,7 +108,7 @@ def test_two_vertex_nodes(data):
         fabric.launch()
         return take(loader_of(data).on(fabric), 10)
 
-    assert as_steps(in_processes(vertex_nodes(2), node)) == as_steps([take(loader_of(data), 10)])
+    assert as_functions(in_processes(vertex_nodes(2), node)) == as_functions([take(loader_of(data), 10)])
 
 
 def test_skipping_inside_the_loop(data):

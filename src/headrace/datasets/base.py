@@ -13,16 +13,16 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.arguments import whole_number
+from headrace.compat.litdata.names import missing_attribute
 from headrace.datasets.fetch_ahead import Horizon
-from headrace.datasets.fetching import Fetcher, ReplacementCount
 from headrace.datasets.planning import Plan
+from headrace.datasets.samples import Fetcher, ReplacementCount
 from headrace.datasets.sources import Catalog, IndexedSource, Preferences
 from headrace.errors import HeadraceError, warn
-from headrace.litdata.names import missing_attribute
 from headrace.order import Ints
 from headrace.order.dealing import deal
 from headrace.order.streams import Draws
-from headrace.topology.detection import Topology, detect_quietly, seat_of
+from headrace.topology.detection import Topology, detect_quietly
 
 _SAMPLES_DEALT_AT_ONCE = 4096
 _SAMPLES_READ_AT_ONCE = 256
@@ -100,7 +100,7 @@ def _own_samples(plan: Plan, topology: Topology, epoch: int) -> Iterator[Any]:
             draws = stream.draws(epoch, positions)
             yield from (draws[:, start : start + at_once] for start in range(0, len(positions), at_once))
 
-    horizon = Horizon(catalog, stream, [batches()], at_once, seat_of(topology))
+    horizon = Horizon(catalog, stream, [batches()], at_once, topology)
     for draws in batches():
         replaced: list[str] = []
         horizon.advance(draws.shape[1])
@@ -118,7 +118,7 @@ def _own_positions(plan: Plan, topology: Topology, epoch: int) -> Iterator[Ints]
     even = size - size % ranks
     step = _SAMPLES_DEALT_AT_ONCE * workers * ranks
     for start in range(0, even, step):
-        share = deal(first + start, 1, min(step, even - start), seat_of(topology), shuffled=plan.shuffled)
+        share = deal(first + start, 1, min(step, even - start), topology, shuffled=plan.shuffled)
         if number < len(share):
             yield share[number::workers]
     drop_last = plan.shuffled if plan.preferences.drop_last is None else plan.preferences.drop_last

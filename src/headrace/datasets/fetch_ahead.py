@@ -18,8 +18,8 @@ from headrace.datasets.sources import Catalog, Source, StoredSource
 from headrace.formats.native.chunk import FRAME_BYTES
 from headrace.formats.reader import Columns, Reader
 from headrace.order import Ints
-from headrace.order.dealing import Seat
-from headrace.order.shuffle import Grain
+from headrace.order.dealing import Ranks
+from headrace.order.shuffle import ResolvedShuffle
 from headrace.order.streams import Draws, Stream, Track
 
 _MOST_BYTES_AHEAD = 256 << 20
@@ -42,23 +42,23 @@ class _Group(NamedTuple):
 
 
 class Horizon:
-    """`epochs` give the draws of each batch to come, of `batch_size` at most, for the rank in `seat`."""
+    """`epochs` give the draws of each batch to come, of `batch_size` at most, for one rank."""
 
     def __init__(
-        self, catalog: Catalog, stream: Stream, epochs: Iterable[Iterator[Draws]], batch_size: int, seat: Seat
+        self, catalog: Catalog, stream: Stream, epochs: Iterable[Iterator[Draws]], batch_size: int, topology: Ranks
     ) -> None:
-        self._stream, self._alone = stream, seat.world_size <= seat.ranks_per_node
+        self._stream, self._alone = stream, topology.world_size <= topology.ranks_per_node
         self._sources = {
             number: source
             for number, source in enumerate(catalog.sources)
             if isinstance(source, StoredSource) and source.reader.wants_hints
         }
-        self._wanted_lead = _lead_for(catalog, stream, self._sources, batch_size, seat.world_size)
+        self._wanted_lead = _lead_for(catalog, stream, self._sources, batch_size, topology.world_size)
         self._future = _in_groups(epochs, -(-self._wanted_lead // (_HINTS_IN_A_LEAD * batch_size)))
         self._ahead: deque[_Group] = deque()
         self._lead = 0
         sizes = [each.sample_bytes for each in self._sources.values()]
-        step_bytes = batch_size * seat.world_size * (max(sizes, default=0) + FRAME_BYTES)
+        step_bytes = batch_size * topology.world_size * (max(sizes, default=0) + FRAME_BYTES)
         stored = sum(each.count * each.sample_bytes for each in self._sources.values())
         self.is_worth_hurrying = step_bytes < _LARGEST_HURRIED_SHARE * stored
         """Whether the first batch may fetch its own frames, which the cache then gets a second time with their runs."""
@@ -96,9 +96,11 @@ class Horizon:
             return np.zeros((2, 0), np.int64)
         starts, stops = indices.copy(), indices + 1
         for stretch in self._stream.tracks[number].stretches:
-            if stretch.grain and (chosen := (passes >= stretch.first_pass) & (indices < stretch.size)).any():
+            if stretch.shuffling and (chosen := (passes >= stretch.first_pass) & (indices < stretch.size)).any():
                 starts[chosen], stops[chosen] = self._stream.runs_around(number, stretch.first_pass, indices[chosen])
-                if self._alone and (size := _samples_in_a_request(stretch.size, stretch.grain, source.sample_bytes)):
+                if self._alone and (
+                    size := _samples_in_a_request(stretch.size, stretch.shuffling, source.sample_bytes)
+                ):
                     starts[chosen] -= starts[chosen] % size
                     stops[chosen] = np.minimum(stops[chosen] + -stops[chosen] % size, stretch.size)
         first, last = source.view.ids(starts), source.view.ids(stops - 1)
@@ -115,8 +117,10 @@ def _lead_for(catalog: Catalog, stream: Stream, sources: dict[int, StoredSource]
     """In samples. When shuffling, all ranks together look one run ahead in every lane."""
     leads = []
     for number in sources:
-        grain = stream.tracks[number].stretches[-1].grain
-        leads.append(grain.run * max(grain.lanes // ranks, _FEWEST_RUNS_AHEAD) if grain else _MOST_SAMPLES_AHEAD)
+        shuffling = stream.tracks[number].stretches[-1].shuffling
+        leads.append(
+            shuffling.run * max(shuffling.lanes // ranks, _FEWEST_RUNS_AHEAD) if shuffling else _MOST_SAMPLES_AHEAD
+        )
     largest = max([1, *(source.sample_bytes for source in sources.values())])
     limits = _MOST_SAMPLES_AHEAD, _MOST_BATCHES_AHEAD * batch_size, int(_MOST_BYTES_AHEAD // largest)
     lead = min(max(leads, default=1), catalog.size // ranks, *limits)
@@ -129,17 +133,17 @@ def bytes_read_together(source: Source, track: Track) -> int:
         return 0
     if not source.reader.wants_hints:  # Local data gets no hints, and is cheap to read.
         return _MOST_BYTES_TOGETHER
-    _, _, size, grain = track.stretches[-1]
+    _, _, size, shuffling = track.stretches[-1]
     # A guess at a whole run would overlap the runs of other nodes by half.
-    samples = _samples_in_a_request(size, grain, source.sample_bytes) or grain.run // 4 if grain else 0
+    samples = _samples_in_a_request(size, shuffling, source.sample_bytes) or shuffling.run // 4 if shuffling else 0
     return min(_MOST_BYTES_TOGETHER, int(samples * source.sample_bytes))
 
 
-def _samples_in_a_request(count: int, grain: Grain, sample_bytes: float) -> int | None:
+def _samples_in_a_request(count: int, shuffling: ResolvedShuffle, sample_bytes: float) -> int | None:
     """Small data has short runs, and a lone node needs them all at once. So it asks for several together."""
-    if grain.by_units or count // (grain.lanes * grain.window) > grain.run:
+    if shuffling.by_units or count // (shuffling.lanes * shuffling.window) > shuffling.run:
         return None
-    return grain.run * max(1, int(_REQUEST_BYTES // (grain.run * sample_bytes + 1)))
+    return shuffling.run * max(1, int(_REQUEST_BYTES // (shuffling.run * sample_bytes + 1)))
 
 
 def _in_groups(epochs: Iterable[Iterator[Draws]], batches: int) -> Iterator[Draws]:

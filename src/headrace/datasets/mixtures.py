@@ -10,12 +10,12 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from headrace.arguments import optional_number
+from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import CatalogDataset, catalog_of
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog, Preferences, Source
-from headrace.datasets.transforms import Transform, as_steps
+from headrace.datasets.transforms import Transform, as_functions
 from headrace.errors import HeadraceError, brief
-from headrace.litdata.arguments import with_litdata_arguments
 from headrace.order.mixing import whole_weights
 from headrace.order.shuffle import Shuffle
 
@@ -84,9 +84,11 @@ class ParallelStreamingDataset(_Mixture):
         self, datasets: Sequence[Dataset[Any]], *, epoch_size: int | None = None, transform: Transform | None = None
     ) -> None:
         sources = _sources_of(datasets)
-        size, steps = optional_number("epoch_size", epoch_size), as_steps("transform", transform)
+        size, transforms = optional_number("epoch_size", epoch_size), as_functions("transform", transform)
         super().__init__(
-            Catalog(sources=sources, preferences=_agreed(sources), kind="parallel", epoch_size=size, steps=steps)
+            Catalog(
+                sources=sources, preferences=_agreed(sources), kind="parallel", epoch_size=size, transforms=transforms
+            )
         )
 
 

@@ -11,7 +11,7 @@ from headrace.arguments import optional_number
 from headrace.datasets.sources import Catalog, Preferences, Source
 from headrace.errors import HeadraceError, brief
 from headrace.order.mixing import MIX_LANES, has_lanes
-from headrace.order.shuffle import Grain, Shuffle, resolve
+from headrace.order.shuffle import ResolvedShuffle, Shuffle, resolve
 from headrace.order.streams import Concatenation, Parallel, Stream, Stretch, Track, Weighted
 from headrace.topology import Topology
 
@@ -57,10 +57,10 @@ class Plan:
         sources = self.catalog.sources
         if self.catalog.kind == "concatenated":
             keys = [0] if len(sources) == 1 else _keys(sources)
-            grain = _grain(self.preferences.shuffle, sources)
+            shuffling = _shuffling(self.preferences.shuffle, sources)
             starts = [sum(source.count for source in sources[:number]) for number in range(len(sources))]
             return [
-                Track(key=key, stretches=(Stretch(0, start, source.count, grain),))
+                Track(key=key, stretches=(Stretch(0, start, source.count, shuffling),))
                 for source, key, start in zip(sources, keys, starts, strict=True)
             ]
         weights = self.catalog.weights or [1] * len(sources)
@@ -75,9 +75,9 @@ class Plan:
         return Weighted(self.seed, tracks, unit_edges, self.catalog.size, stage)
 
     def _endless_track(self, source: Source, key: int, weight: int) -> Track:
-        grain = _grain(self.asked.over(source.preferences).over(self.catalog.preferences).shuffle, [source])
-        by_lane = self.catalog.kind == "weighted" and grain and has_lanes(source.count)
-        stretch = Stretch(0, 0, source.count, grain)
+        shuffling = _shuffling(self.asked.over(source.preferences).over(self.catalog.preferences).shuffle, [source])
+        by_lane = self.catalog.kind == "weighted" and shuffling and has_lanes(source.count)
+        stretch = Stretch(0, 0, source.count, shuffling)
         return Track(key=key, stretches=(stretch,), weight=weight, drawn=(0,) * MIX_LANES if by_lane else 0)
 
 
@@ -93,7 +93,7 @@ def _keys(sources: Sequence[Source]) -> list[int]:
     return keys
 
 
-def _grain(shuffle: bool | Shuffle | None, sources: Sequence[Source]) -> Grain | None:
+def _shuffling(shuffle: bool | Shuffle | None, sources: Sequence[Source]) -> ResolvedShuffle | None:
     if not shuffle:
         return None
     count = sum(source.count for source in sources)

@@ -10,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from headrace.datasets.transforms import Step, apply
+from headrace.datasets.transforms import Function, apply
 from headrace.formats.reader import Columns, Pin, Reader, Segment
-from headrace.meter import meter
 from headrace.order import Ints
 from headrace.order.shuffle import Shuffle
 from headrace.order.views import View
+from headrace.system.meter import meter
 from headrace.topology import Topology
 
 
@@ -125,7 +125,7 @@ class StoredSource(Source):
     view: View
     block_size: int | None
     columns: Columns
-    steps: Sequence[Step]
+    transforms: Sequence[Function]
     subclass: Any = None
     """The dataset, if it has a `__getitem__` of its own."""
 
@@ -155,7 +155,7 @@ class StoredSource(Source):
 
     @property
     def runs_user_code(self) -> bool:
-        return bool(self.steps) or self.subclass is not None
+        return bool(self.transforms) or self.subclass is not None
 
     def read(self, indices: Ints) -> list[Any]:
         return self.reader.read(self.view.ids(indices), self.columns)
@@ -165,7 +165,7 @@ class StoredSource(Source):
 
     def finish(self, index: int, stored: Any) -> Any:
         if self.subclass is None:
-            return apply(self.steps, stored)
+            return apply(self.transforms, stored)
         _read_already.sample = self.view, index, stored
         try:
             return self.subclass[index]
@@ -176,7 +176,7 @@ class StoredSource(Source):
         """One sample, transformed."""
         ready, _read_already.sample = _read_already.sample, None
         stored = ready[2] if ready and ready[:2] == (self.view, index) else self.read(np.array([index]))[0]
-        return apply(self.steps, stored)
+        return apply(self.transforms, stored)
 
 
 Kind = Literal["concatenated", "weighted", "parallel"]
@@ -191,7 +191,7 @@ class Catalog:
     kind: Kind = "concatenated"
     weights: Sequence[int] = ()
     epoch_size: int | None = None
-    steps: Sequence[Step] = ()
+    transforms: Sequence[Function] = ()
     """Applied to every sample, after its source's own transform."""
 
     @property
@@ -210,4 +210,4 @@ class Catalog:
 
     @property
     def runs_user_code(self) -> bool:
-        return bool(self.steps) or any(source.runs_user_code for source in self.sources)
+        return bool(self.transforms) or any(source.runs_user_code for source in self.sources)

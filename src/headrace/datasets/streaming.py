@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from headrace.arguments import byte_size, one_of, whole_number
+from headrace.compat.litdata.arguments import with_litdata_arguments
+from headrace.compat.litdata.names import transform_attribute
 from headrace.datasets.base import CatalogDataset
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog, StoredSource
 from headrace.datasets.tokens import TokensLoader
-from headrace.datasets.transforms import Transform, as_steps
+from headrace.datasets.transforms import Transform, as_functions
 from headrace.errors import HeadraceError, brief
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import Columns, Reader, ReadOptions
-from headrace.litdata.arguments import with_litdata_arguments
-from headrace.litdata.names import transform_attribute
 from headrace.order import Ints, views
 from headrace.order.shuffle import Shuffle
 from headrace.storage.locations import Location
@@ -85,7 +85,10 @@ class StreamingDataset(CatalogDataset):
             raise HeadraceError(f"name must be a str of 1 to {_MAX_NAME_LENGTH} characters, but is {brief(name)}.")
         if item_loader is not None and not isinstance(item_loader, TokensLoader):
             raise HeadraceError(f"item_loader must be a headrace.TokensLoader, but is {brief(item_loader)}.")
-        preferences, steps = checked_preferences(shuffle, seed, drop_last, topology), as_steps("transform", transform)
+        preferences, transforms = (
+            checked_preferences(shuffle, seed, drop_last, topology),
+            as_functions("transform", transform),
+        )
         fraction = _fraction("subsample", subsample, _MAX_SUBSAMPLE)
         options = ReadOptions(
             allow_pickle=allow_pickle,
@@ -110,7 +113,7 @@ class StreamingDataset(CatalogDataset):
             view=_not_empty(view, f"subsample={subsample}", reader),
             block_size=block_size,
             columns=chosen,
-            steps=steps,
+            transforms=transforms,
             name=name,
             preferences=preferences,
             replaces_failures=on_error == "replace",
@@ -147,8 +150,8 @@ class StreamingDataset(CatalogDataset):
 
     def _headrace_transformed(self) -> StoredSource:
         source = self._headrace_source
-        transform = None if source.steps else transform_attribute(self, StreamingDataset)
-        return source if transform is None else replace(source, steps=as_steps("transform", transform))
+        transform = None if source.transforms else transform_attribute(self, StreamingDataset)
+        return source if transform is None else replace(source, transforms=as_functions("transform", transform))
 
     def _headrace_catalog(self) -> Catalog:
         source = self._headrace_transformed()

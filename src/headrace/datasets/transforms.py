@@ -11,40 +11,42 @@ import torch
 from headrace.errors import HeadraceError, brief
 from headrace.order.integers import Words, hash_each
 
-Step = Callable[[Any], Any]
-Transform = Step | Sequence[Step] | Mapping[str, Step | Sequence[Step]]
+Function = Callable[[Any], Any]
+Transform = Function | Sequence[Function] | Mapping[str, Function | Sequence[Function]]
 Seeds = Sequence[int]
 """One seed each for torch, NumPy and `random`."""
 
 
-def as_steps(name: str, transform: Transform | None) -> tuple[Step, ...]:
+def as_functions(name: str, transform: Transform | None) -> tuple[Function, ...]:
     """A transform in any form, as functions to apply in turn."""
     if transform is None:
         return ()
     if callable(transform):
         return (transform,)
     if isinstance(transform, Mapping):
-        return tuple(_OnField(key, step) for key, each in transform.items() for step in as_steps(name, each))
+        return tuple(
+            _OnField(key, function) for key, each in transform.items() for function in as_functions(name, each)
+        )
     if isinstance(transform, list | tuple):
-        return tuple(step for each in transform for step in as_steps(name, each))
+        return tuple(function for each in transform for function in as_functions(name, each))
     raise HeadraceError(f"{name} must be a callable, a list of them or {{field: callable}}, not {brief(transform)}.")
 
 
-def apply(steps: Sequence[Step], sample: Any) -> Any:
-    for step in steps:
-        sample = step(sample)
+def apply(transforms: Sequence[Function], sample: Any) -> Any:
+    for function in transforms:
+        sample = function(sample)
     return sample
 
 
 class _OnField:
-    def __init__(self, key: str, step: Step) -> None:
-        self._key, self._step = key, step
+    def __init__(self, key: str, function: Function) -> None:
+        self._key, self._function = key, function
 
     def __call__(self, sample: Any) -> Any:
         if not isinstance(sample, Mapping) or self._key not in sample:
             has = f"the fields {brief(list(sample))}" if isinstance(sample, Mapping) else "no fields"
             raise HeadraceError(f"There is a transform for the field {brief(self._key)}, but the sample has {has}.")
-        return {**sample, self._key: self._step(sample[self._key])}
+        return {**sample, self._key: self._function(sample[self._key])}
 
 
 def seeds_from(keys: Words) -> list[Seeds]:

@@ -11,7 +11,7 @@ from headrace.formats.native.index import INDEX_NAME, JOB_NAME, is_chunk_name, r
 from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Pin, Reader, ReadOptions
 from headrace.formats.recognising import JSON_INDEX, Folder, kind_of, until_sure
-from headrace.storage.cache import open_cache
+from headrace.storage.cache.cache import open_cache
 from headrace.storage.listing import Place, matching, visible
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import FileInfo, Store

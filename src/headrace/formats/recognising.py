@@ -20,7 +20,7 @@ from headrace.formats.parquet.reader import ParquetReader
 from headrace.formats.tokens.flat import FlatReader
 from headrace.formats.tokens.megatron import MegatronReader
 from headrace.formats.webdataset.reader import WebDatasetReader
-from headrace.storage.cache import Cache
+from headrace.storage.cache.cache import Cache
 from headrace.storage.store import FileInfo, Store
 
 JSON_INDEX = "index.json"

@@ -19,7 +19,7 @@ from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog
 from headrace.datasets.streaming import StreamingDataset, train_test_split
 from headrace.datasets.tokens import TokensLoader
-from headrace.datasets.transforms import Step, Transform, as_steps
+from headrace.datasets.transforms import Function, Transform, as_functions
 from headrace.errors import HeadraceError, brief
 from headrace.lightning.callback import ExactResumeBase
 from headrace.lightning.redaction import redact_saved_config, redacted
@@ -27,8 +27,8 @@ from headrace.loading.cursor import Batching
 from headrace.loading.feed import is_called_from
 from headrace.loading.loader import StreamingDataLoader
 from headrace.order.shuffle import Shuffle
+from headrace.system.cpus import usable_cpus
 from headrace.topology import Topology
-from headrace.topology.cpus import usable_cpus
 from headrace.topology.strategies import check_vertex_nodes
 
 # LightningCLI reads this. Without Path it would open every location, to see whether that holds a config. It turns
@@ -42,13 +42,13 @@ _HOMES = {"lightning": "headrace.lightning", "pytorch_lightning": "headrace.ligh
 class _TransformingLoader(StreamingDataLoader):
     """Applies the data module's transform without changing the user's dataset."""
 
-    def __init__(self, dataset: Any, steps: Sequence[Step], **options: Any) -> None:
-        self.steps = steps
+    def __init__(self, dataset: Any, transforms: Sequence[Function], **options: Any) -> None:
+        self.transforms = transforms
         super().__init__(dataset, **options)
 
     def _catalog(self, dataset: Any) -> Catalog:
         catalog = catalog_of(dataset)
-        return replace(catalog, steps=(*catalog.steps, *self.steps))
+        return replace(catalog, transforms=(*catalog.transforms, *self.transforms))
 
 
 class DataModuleBase:
@@ -116,8 +116,8 @@ class DataModuleBase:
         self.num_workers = optional_number("num_workers", num_workers, least=0)
         self._splits = {"train": train, "val": val, "test": test, "predict": predict}
         self._preferences = checked_preferences(shuffle, seed)
-        self._train_steps = as_steps("train_transform", train_transform)
-        self._eval_steps = as_steps("eval_transform", eval_transform)
+        self._train_transforms = as_functions("train_transform", train_transform)
+        self._eval_transforms = as_functions("eval_transform", eval_transform)
         self._collate_fn, self._pad_last, self._pin_memory = collate_fn, pad_last, pin_memory
         self._weights, self._val_split, self._skips = weights, val_split, _checked_skips(skip_steps)
         self._opening: dict[str, Any] = {
@@ -166,7 +166,7 @@ class DataModuleBase:
         unsaid = self._preferences.shuffle is None and catalog_of(dataset).preferences.shuffle is None
         loader = self._loader(
             dataset,
-            self._train_steps,
+            self._train_transforms,
             batch_size=self.batch_size,
             global_batch_size=self.global_batch_size,
             shuffle=True if unsaid else self._preferences.shuffle,
@@ -257,16 +257,16 @@ class DataModuleBase:
             parts = Topology.detect(trainer).world_size * (trainer.accumulate_grad_batches if trainer else 1)
             size = max(1, self.global_batch_size // parts)
         options = {"batch_size": size, "shuffle": False, "drop_last": False, "pad_last": self._pad_last}
-        loaders = [self._loader(dataset, self._eval_steps, **options) for dataset in self._datasets(name)]
+        loaders = [self._loader(dataset, self._eval_transforms, **options) for dataset in self._datasets(name)]
         for loader in loaders:
             loader._cursor.batching = replace(loader._cursor.batching, repeats_first_epoch=True)
         return loaders[0] if len(loaders) == 1 else loaders
 
-    def _loader(self, dataset: Any, steps: Sequence[Step], **options: Any) -> StreamingDataLoader:
+    def _loader(self, dataset: Any, transforms: Sequence[Function], **options: Any) -> StreamingDataLoader:
         on_cuda = self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.is_available()
         return _TransformingLoader(
             dataset,
-            steps,
+            transforms,
             seed=self._preferences.seed,
             num_workers=self._default_workers() if self.num_workers is None else self.num_workers,
             persistent_workers=True,

@@ -24,10 +24,10 @@ class PredictionFeed(Feed):
         # DDP needs no other rank to predict, so those whose last batch is a repeat can stop early. It refuses a rank
         # with no batch, and strategies that shard the model need every rank in every step.
         if repeats and self._batches > 1 and type(trainer.strategy).__name__ == "DDPStrategy":
-            self._batches -= schedule.seat.rank >= schedule.seat.world_size - repeats
+            self._batches -= schedule.topology.rank >= schedule.topology.world_size - repeats
         elif repeats:
             warn(
-                f"{repeats} sample(s) are predicted twice, because {schedule.seat.world_size} ranks each need a last "
+                f"{repeats} sample(s) are predicted twice, because {schedule.topology.world_size} ranks each need a last "
                 "batch. Pass pad_last=True and use the batch's sample_mask."
             )
         self._indices: list[list[int]] = []

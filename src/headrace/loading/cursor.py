@@ -14,7 +14,7 @@ from headrace.loading.resuming import drawn_by_now, fresh_state, resumed_state
 from headrace.loading.state import Anchor, Pace, State
 from headrace.order.schedule import Position, Schedule, Ticket
 from headrace.order.streams import Draws
-from headrace.topology.detection import Topology, seat_of
+from headrace.topology.detection import Topology
 
 Batch = TypeVar("Batch")
 MAX_GLOBAL_BATCH = 1 << 26
@@ -95,7 +95,8 @@ class Cursor:
     def schedule(self) -> Schedule:
         # Detected anew each time, so that asking before the processes are launched does no harm.
         topology = self.plan.preferences.topology or self.host_topology or Topology.detect()
-        inputs = (topology, self.batching, self.step_limit, self.stream)
+        rewinds = self.stream.endless and not self.plan.shuffled and not self.driven
+        inputs = (topology, self.batching, self.step_limit, self.stream, rewinds)
         if self._schedule is None or self._schedule[0] != inputs:
             global_batch = self.batching.global_batch(topology.world_size)
             self._check_size(global_batch)
@@ -103,11 +104,13 @@ class Cursor:
                 stream=self.stream,
                 global_batch=global_batch,
                 drop_last=self.drop_last,
-                seat=seat_of(topology),
+                topology=topology,
                 accumulate=self.batching.accumulate,
                 pad_last=self.batching.pad_last,
                 step_limit=self.step_limit,
                 skips=self.batching.skips,
+                rewinds=rewinds,
+                repeats_first_epoch=self.batching.repeats_first_epoch,
             )
             steps = schedule.steps_in(schedule.samples_left(Position(self.position.epoch + 1)))
             self._schedule = inputs, schedule, Pace(global_batch, steps, self.drop_last)
@@ -122,7 +125,7 @@ class Cursor:
     def load_state_dict(self, state: Any) -> None:
         self._refuse_if_driven("load_state_dict()", "Pass ckpt_path= to fit().")
         saved, plan = State.from_dict(state), self.plan
-        if plan.preferences.shuffle is None and any(each.track.stretches[-1].grain for each in saved.mix.sources):
+        if plan.preferences.shuffle is None and any(each.track.stretches[-1].shuffling for each in saved.mix.sources):
             # As when a data module's checkpoint is opened with a bare loader. Saying nothing asks for no change.
             plan = replace(plan, asked=replace(plan.asked, shuffle=True))
         resumed = resumed_state(saved, plan)
@@ -169,10 +172,10 @@ class Cursor:
             )
         if repeats := schedule.repeats_in(schedule.samples_left(self.position)):
             warn(
-                f"{repeats} sample(s) come twice in this epoch, because {schedule.seat.world_size} ranks each need a "
+                f"{repeats} sample(s) come twice in this epoch, because {schedule.topology.world_size} ranks each need a "
                 "last batch. That skews metrics: pass pad_last=True and use the batch's sample_mask."
             )
-        self._warn_if_lanes_are_few(schedule.seat.world_size // schedule.seat.ranks_per_node)
+        self._warn_if_lanes_are_few(schedule.topology.world_size // schedule.topology.ranks_per_node)
         settled = schedule.settle(self.position)
         if settled != self.position or pace != old:
             self._log_skip(settled, self.position.skipped)
@@ -279,13 +282,13 @@ class Cursor:
 
     def _warn_if_lanes_are_few(self, nodes: int) -> None:
         for source, track in zip(self.plan.catalog.sources, self.stream.tracks, strict=True):
-            grain = track.stretches[-1].grain
-            if grain and grain.by_units and source.unit_edges is not None and nodes > grain.lanes:
+            shuffling = track.stretches[-1].shuffling
+            if shuffling and shuffling.by_units and source.unit_edges is not None and nodes > shuffling.lanes:
                 lanes = 1 << (nodes - 1).bit_length()
                 unit_bytes = math.ceil(1.01 * source.count * source.sample_bytes / (len(source.unit_edges) - 1))
                 warn(
-                    f"{source.label} can only be read in large pieces, so it is shuffled in {grain.lanes} lanes, and "
-                    f"{nodes} nodes will download it about {nodes / grain.lanes:.1f} times. To download it once, pass "
+                    f"{source.label} can only be read in large pieces, so it is shuffled in {shuffling.lanes} lanes, and "
+                    f"{nodes} nodes will download it about {nodes / shuffling.lanes:.1f} times. To download it once, pass "
                     f"shuffle=Shuffle(lanes={lanes}, window=1, run_bytes={unit_bytes})."
                 )
 
@@ -294,5 +297,5 @@ class Cursor:
             raise HeadraceError(f"{call} can't be used while a Trainer is reading from this loader. {instead}")
 
     def _log_skip(self, position: Position, skipped_before: int) -> None:
-        if position.skipped > skipped_before and self.schedule.seat.rank == 0:
+        if position.skipped > skipped_before and self.schedule.topology.rank == 0:
             log.info("Skipped the samples of %d steps at step %d.", position.skipped - skipped_before, position.step)

@@ -1,36 +1,27 @@
 """`StreamingDataLoader`."""
 
-import threading
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
-from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
 from headrace.arguments import optional_number, whole_number
+from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import catalog_of
-from headrace.datasets.fetching import Fetcher
 from headrace.datasets.planning import Plan, checked_preferences
 from headrace.datasets.sources import Catalog, Preferences
 from headrace.errors import HeadraceError, warn
-from headrace.litdata.arguments import with_litdata_arguments
-from headrace.loading.account import Account
-from headrace.loading.batches import BatchMaker, Collate
 from headrace.loading.cursor import Batching, Cursor
 from headrace.loading.fabric import LoaderOnFabric
 from headrace.loading.feed import is_called_from
-from headrace.loading.pipeline import Pipeline
+from headrace.loading.making.batches import Collate
+from headrace.loading.making.supply import MakingOptions, Supply, make_batch
 from headrace.loading.sampler import Resumable
-from headrace.loading.workers import WorkerOptions, Workers
 from headrace.order.schedule import Position, Ticket
 from headrace.order.shuffle import Shuffle
 from headrace.topology import Topology, xla
-
-# Two XLA replicas may be threads of one process. One's fork would keep the pipes that the other is handing over open.
-_STARTING_WORKERS = threading.Lock()
 
 
 class _AlreadyDistributed(DistributedSampler[int]):
@@ -106,8 +97,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
             pad_last=pad_last,
         )
         self._cursor = Cursor(Plan(self._catalog(dataset), asked), batching)
-        self._idle: Pipeline | None = None
-        self._account = Account()
+        self._supply = Supply()
         has_workers = whole_number("num_workers", num_workers, least=0) > 0
         super().__init__(
             dataset,
@@ -146,7 +136,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
         yield from self._cursor.follow(self._batches)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": None}
+        return {**vars(self), "_supply": Supply()}
 
     def on(self, fabric: Any) -> LoaderOnFabric:
         """Stands in for `fabric.setup_dataloaders`: batches on the device, and a state that is exact under XLA too."""
@@ -157,7 +147,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
 
         Steps count from 0 at the start of the run, as `trainer.global_step` does inside `training_step`.
         """
-        return self._maker(self._cursor).whole(self._cursor.draws_at(step), step)
+        return self._whole(self._cursor, self._cursor.draws_at(step), step)
 
     def _catalog(self, dataset: Any) -> Catalog:
         return catalog_of(dataset)
@@ -170,65 +160,23 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
         plan = self._cursor.plan
         cursor = Cursor(replace(plan, asked=Preferences(shuffle=False, drop_last=False).over(plan.asked)), Batching())
         positions = np.arange(number * self._visit_size(), min((number + 1) * self._visit_size(), plan.catalog.size))
-        return self._maker(cursor).whole(cursor.stream.draws(0, positions), number)
+        return self._whole(cursor, cursor.stream.draws(0, positions), number)
 
     def _visit_size(self) -> int:
         return self._cursor.batching.batch_size or self._cursor.batching.global_batch_size or 1
 
-    def _maker(self, cursor: Cursor) -> BatchMaker:
-        fetcher = Fetcher(cursor.plan.catalog, cursor.stream)
-        return BatchMaker(fetcher, cursor.plan.seed, self.collate_fn, masks=cursor.batching.pad_last)
+    def _whole(self, cursor: Cursor, draws: Any, step: int) -> Any:
+        masks = cursor.batching.pad_last
+        return make_batch(cursor.plan.catalog, cursor.stream, draws, step, self.collate_fn, masks=masks)
 
     def _batches(self, start: Position) -> Generator[tuple[Ticket, Any], None, None]:
-        pipeline = self._pipeline(start)
-        pins = self.pin_memory and torch.cuda.is_available()
-        finished = False
-        try:
-            for ticket, batch in pipeline.epoch(self._account, self.timeout):
-                # Now and not after the loop: a Trainer never asks for the batch after the last.
-                if finished := ticket.ends_epoch:
-                    self._put_aside(pipeline)
-                yield ticket, pinned(batch) if pins else batch  # type: ignore[no-untyped-call]
-        finally:
-            if not finished:
-                pipeline.close()
-
-    def _pipeline(self, start: Position) -> Pipeline:
-        cursor, schedule = self._cursor, self._cursor.schedule
-        idle, self._idle = self._idle, None
-        if idle and idle.is_at(schedule, start):
-            return idle
-        if idle:
-            idle.close()
-        maker, workers = self._maker(cursor), None
-        # Under XLA other threads draw from the generators that make a transform repeatable.
-        if count := self.num_workers or int(maker.runs_user_code and xla.is_running()):
-            options = WorkerOptions(
-                count=count,
-                jobs_each=self.prefetch_factor or 2,
-                timeout=self.timeout,
-                context=self.multiprocessing_context,
-                init_fn=self.worker_init_fn,
-            )
-            with _STARTING_WORKERS:
-                workers = Workers(maker, self.dataset, cursor.plan.seed, options)
-        return Pipeline(
-            cursor.plan.catalog,
-            schedule,
-            start,
-            cursor.next_start,
-            maker,
-            workers,
-            crosses_epochs=self.persistent_workers,
-        )
-
-    def _put_aside(self, pipeline: Pipeline) -> None:
-        if self.persistent_workers or not self.num_workers:
-            self._idle = pipeline
-        else:
-            pipeline.close()
+        given = {each.name: getattr(self, each.name, None) for each in fields(MakingOptions)}
+        options = MakingOptions(**given)  # type: ignore[arg-type]
+        return self._supply.batches(self._cursor.plan.catalog, self._cursor.schedule, start, options)
 
     def _stop_workers(self) -> None:
-        idle, self._idle = self._idle, None
-        if idle:
-            idle.close()
+        self._supply.close()
+
+    @property
+    def _account(self) -> Any:
+        return self._supply.account

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import log
-from headrace.loading.account import STAGES, Account
 from headrace.loading.cursor import Cursor
-from headrace.meter import meter
+from headrace.loading.making.account import STAGES, Account
+from headrace.system.meter import meter
 
 _BOTTLENECK_SHARE = 0.2
 _SECONDS_TO_JUDGE_BY = 1.0
@@ -76,7 +76,7 @@ class Gauge:
         if (share := judged["waited"] / judged["seconds"]) > _BOTTLENECK_SHARE:
             self.bottleneck = slowest_stage(judged, downloads=self.cursor.plan.catalog.is_remote)
             log.warning(
-                f"Rank {self.cursor.schedule.seat.rank} waits for data {share:.0%} of the time. The slowest stage is "
+                f"Rank {self.cursor.schedule.topology.rank} waits for data {share:.0%} of the time. The slowest stage is "
                 f"{self.bottleneck}. {_ADVICE[self.bottleneck]}"
             )
 

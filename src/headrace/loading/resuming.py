@@ -169,7 +169,7 @@ def _changes_of(source: Source, entry: SavedSource | None, fresh: Track) -> list
     old, new = entry.track.stretches[-1], fresh.stretches[0]
     if old.size != new.size:
         return [f"{source.label} grew from {old.size:,} to {new.size:,} samples, which join its next pass"]
-    return [] if old.grain == new.grain else [f"{source.label} is shuffled otherwise from its next pass"]
+    return [] if old.shuffling == new.shuffling else [f"{source.label} is shuffled otherwise from its next pass"]
 
 
 def drawn_by_now(saved: State) -> list[int | tuple[int, ...]]:
@@ -188,7 +188,7 @@ def drawn_by_now(saved: State) -> list[int | tuple[int, ...]]:
 
 def _stretches_going_on(old: Sequence[Stretch], new: Stretch, drawn: int | tuple[int, ...]) -> tuple[Stretch, ...]:
     """The passes that any lane has begun end as they were planned, and `new` follows them."""
-    if (old[-1].size, old[-1].grain) == (new.size, new.grain):
+    if (old[-1].size, old[-1].shuffling) == (new.size, new.shuffling):
         return tuple(old)
     if isinstance(drawn, int):
         hindmost = foremost = drawn
@@ -217,7 +217,7 @@ def _as_weighted(saved: State, plan: Plan) -> State:
     restated = []
     for entry in entries:
         current = (entry.track.stretch_for(position.epoch) or entry.track.stretches[0])._replace(start=0)
-        by_lane = current.grain is not None and has_lanes(current.size)
+        by_lane = current.shuffling is not None and has_lanes(current.size)
         drawn = tuple(draws_by_lane(position.offset).tolist()) if by_lane else position.offset
         stretches = (current._replace(first_pass=position.epoch),)
         restated.append(replace(entry, track=replace(entry.track, stretches=stretches, weight=1, drawn=drawn)))

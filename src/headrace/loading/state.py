@@ -19,7 +19,7 @@ from headrace.formats.reader import Pin
 from headrace.order import ORDER_VERSION
 from headrace.order.mixing import MIX_LANES
 from headrace.order.schedule import Position
-from headrace.order.shuffle import Grain
+from headrace.order.shuffle import ResolvedShuffle
 from headrace.order.streams import Stretch, Track
 
 STATE_VERSION = 1
@@ -151,7 +151,8 @@ def _source_to_json(source: SavedSource) -> dict[str, Any]:
 
 def _source_from_json(saved: dict[str, Any]) -> SavedSource:
     stretches = tuple(
-        Stretch(first, start, size, grain and Grain(*grain)) for first, start, size, grain in saved.pop("stretches")
+        Stretch(first, start, size, shuffling and ResolvedShuffle(*shuffling))
+        for first, start, size, shuffling in saved.pop("stretches")
     )
     track = Track(key=saved.pop("key"), stretches=stretches, weight=saved.pop("weight"))
     if not stretches:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.order.dealing import Seat, deal
+from headrace.order.dealing import Ranks, deal
 from headrace.order.streams import Draws, Stream
 
 # The order costs far less per position when it is computed for thousands at once.
@@ -47,17 +47,21 @@ class Schedule:
     stream: Stream
     global_batch: int
     drop_last: bool
-    seat: Seat = Seat()  # noqa: RUF009
+    topology: Ranks = Ranks()  # noqa: RUF009
     accumulate: int = 1
     pad_last: bool = False
     step_limit: int | None = None
     """Epochs end after this many steps."""
     skips: Mapping[int, int] = field(default_factory=dict)
     """Standing orders: on reaching this step, jump over so many steps' samples."""
+    rewinds: bool = False
+    """Whether each epoch of an endless stream starts at its first sample again."""
+    repeats_first_epoch: bool = False
+    """For evaluation, which should see the same samples and augmentations every time."""
 
     @property
     def batch_size(self) -> int:
-        return self.global_batch // (self.seat.world_size * self.accumulate)
+        return self.global_batch // (self.topology.world_size * self.accumulate)
 
     def steps_in(self, samples: int) -> int:
         whole, short = self._cut(samples)
@@ -71,7 +75,7 @@ class Schedule:
     def repeats_in(self, samples: int) -> int:
         """The samples that come twice, because a rank would otherwise have no batch."""
         short = () if self.pad_last else self._cut(samples)[1]
-        return sum(max(0, self._batches_in_step(size) * self.seat.world_size - size) for size in short)
+        return sum(max(0, self._batches_in_step(size) * self.topology.world_size - size) for size in short)
 
     def samples_left(self, position: Position) -> int:
         size = self.stream.size(position.epoch)
@@ -116,6 +120,18 @@ class Schedule:
             position = self.advance(position, min(self.steps_in(self.samples_left(position)), self._calm(position)))
         return position
 
+    def after_epoch(self, end: Position) -> Position:
+        """Where the next pass starts, after one whose last step has led to `end`."""
+        if self.repeats_first_epoch:
+            return Position()
+        return end._replace(drawn=0) if self.rewinds else end
+
+    def epochs(self, start: Position) -> Iterator[Iterator[Ticket]]:
+        """This rank's batches from a settled position on, an epoch at a time, without end."""
+        while True:
+            yield self.tickets(start)
+            start = self.after_epoch(self.end_of_epoch(start))
+
     def whole_step(self, position: Position) -> Draws:
         """The draws of all ranks in the step that starts here."""
         whole, short = self._cut(self.samples_left(position))
@@ -126,7 +142,7 @@ class Schedule:
         """This rank's batches, from a settled position to the end of its epoch."""
         epoch = position.epoch
         # Each source of an endless stream is shuffled on its own, with a fixed cost for each call.
-        shares = self.seat.world_size * (min(len(self.stream.tracks), 8) if self.stream.endless else 1)
+        shares = self.topology.world_size * (min(len(self.stream.tracks), 8) if self.stream.endless else 1)
         while position.epoch == epoch:
             whole, short = self._cut(self.samples_left(position))
             slab = min(_SLAB_POSITIONS * shares, _SLAB_POSITIONS_OF_ALL_RANKS) // self.global_batch
@@ -142,7 +158,7 @@ class Schedule:
         epoch, offset, step, drawn, _ = position
         size, accumulate = self.batch_size, self.accumulate
         shuffled = self.stream.is_shuffled(epoch)
-        positions = deal(self._first(position), steps, self.global_batch, self.seat, shuffled=shuffled)
+        positions = deal(self._first(position), steps, self.global_batch, self.topology, shuffled=shuffled)
         draws = self.stream.draws(epoch, positions)
         for number in range(steps * accumulate):
             done, part = divmod(number, accumulate)
@@ -151,15 +167,15 @@ class Schedule:
                 moved = (done + 1) * self.global_batch
                 after = end if done == steps - 1 else Position(epoch, offset + moved, step + done + 1, drawn + moved)
             batch = draws[:, number * size : (number + 1) * size]
-            part += self.seat.rank * accumulate
+            part += self.topology.rank * accumulate
             yield Ticket(batch, size, step + done, part, after, after is end and end.epoch != epoch)
 
     def _short_step(self, position: Position, size: int, end: Position) -> Iterator[Ticket]:
         batches = self._batches_in_step(size)
-        parts = batches * self.seat.world_size
+        parts = batches * self.topology.world_size
         shares = np.array_split(np.arange(size if self.pad_last else max(size, parts)), parts)
         for number in range(batches):
-            part = self.seat.rank * batches + number
+            part = self.topology.rank * batches + number
             places = share = shares[part]
             if self.pad_last:
                 places = np.concatenate([share, np.arange(self.batch_size - len(share))])
@@ -175,14 +191,14 @@ class Schedule:
         return position.drawn if self.stream.endless else position.offset
 
     def _batches_in_step(self, size: int) -> int:
-        return -(-size // (self.batch_size * self.seat.world_size))
+        return -(-size // (self.batch_size * self.topology.world_size))
 
     def _cut(self, samples: int) -> tuple[int, tuple[int, ...]]:
         """The count of whole steps in so many samples, and the sizes of the short steps that follow."""
         whole, rest = divmod(samples, self.global_batch)
         if self.drop_last or not rest:
             return whole, ()
-        lacking = self.seat.world_size - rest
+        lacking = self.topology.world_size - rest
         if lacking > 0 and whole and self.batch_size > 1 and not self.pad_last:
             # The step before gives up a few samples, so that no rank is left without a batch.
             return whole - 1, (self.global_batch - lacking, rest + lacking)

@@ -25,7 +25,7 @@ MAX_LANES = 1 << 16
 _FEWEST_UNIT_LANES = 8
 
 
-class Grain(NamedTuple):
+class ResolvedShuffle(NamedTuple):
     """A `Shuffle` resolved for one dataset."""
 
     run: int
@@ -57,26 +57,28 @@ class Shuffle:
         byte_size("run_bytes", self.run_bytes)
 
 
-def resolve(shuffle: Shuffle, count: int, nbytes: int, units: int = 0) -> Grain:
-    """The grain for `count` samples of `nbytes` in all, which may be readable only in `units` large pieces."""
+def resolve(shuffle: Shuffle, count: int, nbytes: int, units: int = 0) -> ResolvedShuffle:
+    """The shuffling for `count` samples of `nbytes` in all, which may be readable only in `units` large pieces."""
     run_bytes = byte_size("run_bytes", shuffle.run_bytes)
     places, nbytes = shuffle.lanes * shuffle.window, max(nbytes, 1)
     # Every node needs every unit of a small dataset that has few, so nothing is gained by keeping them whole.
     if not units or (units < shuffle.lanes and nbytes <= places * run_bytes):
-        return Grain(max(1, min(run_bytes * count // nbytes, count // places)), shuffle.lanes, shuffle.window, False)
+        return ResolvedShuffle(
+            max(1, min(run_bytes * count // nbytes, count // places)), shuffle.lanes, shuffle.window, False
+        )
     # The runs are the units, so fewer of them may be open at once. Windows shrink first, since lanes give the variety.
     open_units = max(1, places * run_bytes * units // nbytes)
     lanes = min(shuffle.lanes, max(_FEWEST_UNIT_LANES, 1 << open_units.bit_length() - 1))
-    return Grain(max(1, count // units), lanes, max(1, min(shuffle.window, open_units // lanes)), True)
+    return ResolvedShuffle(max(1, count // units), lanes, max(1, min(shuffle.window, open_units // lanes)), True)
 
 
 class Shuffler:
-    """Permutations of `range(count)`, one for each key. `unit_edges` are the runs of a grain that goes by units."""
+    """Permutations of `range(count)`, one for each key. `unit_edges` are the runs of a shuffling that goes by units."""
 
-    def __init__(self, count: int, grain: Grain, unit_edges: Ints | None = None) -> None:
-        self._count, self._grain = count, grain
+    def __init__(self, count: int, shuffling: ResolvedShuffle, unit_edges: Ints | None = None) -> None:
+        self._count, self._shuffling = count, shuffling
         self._edges = None
-        if grain.by_units:
+        if shuffling.by_units:
             assert unit_edges is not None
             self._edges = np.append(unit_edges[unit_edges < count], count)
         self._unit_orders: dict[int, tuple[Ints, Ints]] = {}
@@ -91,14 +93,14 @@ class Shuffler:
     def runs_around(self, indices: Ints) -> tuple[Ints, Ints]:
         """The start and stop of the run that holds each index."""
         if self._edges is None:
-            starts = indices - indices % self._grain.run
-            return starts, np.minimum(starts + self._grain.run, self._count)
+            starts = indices - indices % self._shuffling.run
+            return starts, np.minimum(starts + self._shuffling.run, self._count)
         after = self._edges.searchsorted(indices, "right")
         return self._edges[after - 1], self._edges[after]
 
     def _slots(self, positions: Ints, keys: Words) -> Ints:
         """Places in the shuffled runs, laid end to end."""
-        run, lanes, runs_in_window, _ = self._grain
+        run, lanes, runs_in_window, _ = self._shuffling
         depth, lane = np.divmod(positions, lanes)
         share, longer_lanes = divmod(self._count, lanes)
         lane_start = lane * share + np.minimum(lane, longer_lanes)
@@ -112,7 +114,7 @@ class Shuffler:
         return shuffled
 
     def _in_even_runs(self, slots: Ints, keys: Words) -> Ints:
-        run = self._grain.run
+        run = self._shuffling.run
         whole_runs, short = divmod(self._count, run)
         # The one short run gets a seeded place, so that the dataset's last samples aren't always last in their lane.
         past = slots - (keys % np.uint64(whole_runs + 1)).astype(np.int64) * run

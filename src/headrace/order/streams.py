@@ -10,7 +10,7 @@ import numpy as np
 from headrace.order import Ints
 from headrace.order.integers import hash_each, hash_key
 from headrace.order.mixing import MIX_LANES, Mixer
-from headrace.order.shuffle import Grain, Shuffler
+from headrace.order.shuffle import ResolvedShuffle, Shuffler
 
 Draws = Ints
 """Three rows, of sources, passes and indices, and a column for each position. A parallel stream adds a last axis."""
@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
     start: int
     """In a concatenation, where the source starts in it. Otherwise, where the stretch starts in the source's draws."""
     size: int
-    grain: Grain | None
+    shuffling: ResolvedShuffle | None
     """None for stored order."""
 
 
@@ -111,16 +111,18 @@ class Concatenation(Stream):
         sources = sorted(stretches, key=lambda source: stretches[source].start)
         edges = np.cumsum([0, *(stretches[source].size for source in sources)])
         key = self.tracks[sources[0]].key if len(sources) == 1 else 0
-        if (grain := stretches[sources[0]].grain) is None:
+        if (shuffling := stretches[sources[0]].shuffling) is None:
             return _Lineup(np.array(sources), edges, key, None)
         units = None
-        if grain.by_units:
-            units = np.concatenate([self._unit_starts(source, stretches[source], grain) for source in sources])
-        return _Lineup(np.array(sources), edges, key, Shuffler(int(edges[-1]), grain, units))
+        if shuffling.by_units:
+            units = np.concatenate([self._unit_starts(source, stretches[source], shuffling) for source in sources])
+        return _Lineup(np.array(sources), edges, key, Shuffler(int(edges[-1]), shuffling, units))
 
-    def _unit_starts(self, source: int, stretch: Stretch, grain: Grain) -> Ints:
+    def _unit_starts(self, source: int, stretch: Stretch, shuffling: ResolvedShuffle) -> Ints:
         edges = self._unit_edges[source]
-        return stretch.start + (np.arange(0, stretch.size, grain.run) if edges is None else edges[edges < stretch.size])
+        return stretch.start + (
+            np.arange(0, stretch.size, shuffling.run) if edges is None else edges[edges < stretch.size]
+        )
 
 
 class _Endless(Stream):
@@ -132,7 +134,7 @@ class _Endless(Stream):
         super().__init__(seed, tracks, unit_edges)
         self._epoch_size = epoch_size
         self._shufflers = [
-            {each: Shuffler(each.size, each.grain, edges) for each in track.stretches if each.grain}
+            {each: Shuffler(each.size, each.shuffling, edges) for each in track.stretches if each.shuffling}
             for track, edges in zip(tracks, unit_edges, strict=True)
         ]
 
@@ -144,7 +146,7 @@ class _Endless(Stream):
 
     def runs_around(self, source: int, pass_number: int, indices: Ints) -> tuple[Ints, Ints]:
         stretch = self.tracks[source].stretch_for(pass_number)
-        if stretch is None or stretch.grain is None:
+        if stretch is None or stretch.shuffling is None:
             return indices, indices + 1
         return self._shufflers[source][stretch].runs_around(indices)
 
@@ -154,7 +156,7 @@ class _Endless(Stream):
         for stretch, chosen in _by_stretch(track, numbers):
             passes, indices = np.divmod(numbers[chosen] - stretch.start, stretch.size)
             passes += stretch.first_pass
-            if stretch.grain:
+            if stretch.shuffling:
                 keys = hash_each(hash_key(self.seed, track.key), passes)
                 indices = self._shufflers[source][stretch].indices(indices, keys)
             draws[1, chosen], draws[2, chosen] = passes, indices

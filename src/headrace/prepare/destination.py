@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME
-from headrace.storage.local import LocalStore
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import MissingFileError, Store
+from headrace.storage.stores.local import LocalStore
 
 JOURNAL = ".headrace-journal"
 

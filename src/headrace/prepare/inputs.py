@@ -9,9 +9,9 @@ from typing import Any
 
 from headrace.errors import HeadraceError, brief
 from headrace.prepare.lookups import lookup_for
-from headrace.storage.local import LocalStore, explained
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import Store
+from headrace.storage.stores.local import LocalStore, explained
 
 _GLOB_PARTS = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]]*\]|.", re.DOTALL)
 _GLOB_MEANINGS = {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*", "?": "[^/]"}

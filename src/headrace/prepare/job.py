@@ -19,7 +19,7 @@ from headrace.errors import HeadraceError, brief, log
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME, Index, is_chunk_name, parse_index
 from headrace.prepare.destination import JOURNAL, Destination, is_ours, new_id
 from headrace.storage.store import MissingFileError, Store
-from headrace.storage.threads import in_parallel
+from headrace.system.threads import in_parallel
 
 _VERSION = 1
 _ATTEMPTS = 5

@@ -9,7 +9,7 @@ from headrace.formats.native.chunk import ChunkInfo
 from headrace.formats.native.writer import Written
 from headrace.prepare.destination import Destination
 from headrace.storage.store import MissingFileError
-from headrace.storage.threads import in_parallel
+from headrace.system.threads import in_parallel
 
 
 @dataclass(frozen=True)

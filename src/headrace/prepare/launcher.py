@@ -25,7 +25,7 @@ from headrace.prepare.journal import Journal, Record, in_order
 from headrace.prepare.tasks import summary
 from headrace.prepare.team import Execution, Stage, Team
 from headrace.storage.store import MissingFileError
-from headrace.storage.threads import in_parallel, start_thread
+from headrace.system.threads import in_parallel, start_thread
 from headrace.topology import Topology
 
 ARRIVAL_SECONDS = 1800

@@ -13,8 +13,8 @@ from pathlib import Path, PosixPath
 from typing import Any
 
 from headrace.arguments import one_of, optional_number
+from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.errors import HeadraceError, warn
-from headrace.litdata.arguments import with_litdata_arguments
 from headrace.prepare.calls import checked_inputs, digests_of, list_skipped, outside_of
 from headrace.prepare.destination import Destination
 from headrace.prepare.inputs import Inputs
@@ -23,9 +23,9 @@ from headrace.prepare.journal import Journal
 from headrace.prepare.scratch import Scratch
 from headrace.prepare.tasks import Output, Seat, Work
 from headrace.prepare.team import Execution, Stage, team_for
-from headrace.storage.local import LocalStore, explained
 from headrace.storage.locations import Location
 from headrace.storage.store import Store
+from headrace.storage.stores.local import LocalStore, explained
 
 MAX_UPLOAD_BYTES = 5_000_000_000
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.errors import HeadraceError, brief
 from headrace.formats.native.chunk import Chunk, ChunkInfo
 from headrace.formats.native.index import CHUNK_SUFFIX, INDEX_NAME, ChunkTable, Index, read_index
-from headrace.litdata.arguments import with_litdata_arguments
 from headrace.prepare.destination import Destination, chunk_prefix
 from headrace.prepare.fingerprint import Fingerprint
 from headrace.prepare.inputs import Inputs

@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Any
 
 from headrace.arguments import byte_size, one_of, optional_number, whole_number
+from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.tokens import TokensLoader
 from headrace.errors import HeadraceError, brief, log, warn
 from headrace.formats.native.compression import Codec
 from headrace.formats.native.index import Index
 from headrace.formats.native.writer import MAX_CHUNK_BYTES, ChunkOptions, Written
-from headrace.litdata.arguments import with_litdata_arguments
 from headrace.prepare.calls import checked_inputs, digests_of, list_skipped, outside_of
 from headrace.prepare.destination import Destination, skipped_name
 from headrace.prepare.filling import with_fuller_chunks

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from headrace.storage.local import explained
+from headrace.storage.stores.local import explained
 
 _PREFIX = "headrace-scratch-"
 

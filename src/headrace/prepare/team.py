@@ -16,7 +16,7 @@ from headrace.prepare.job import Call, Job
 from headrace.prepare.journal import Journal, Record, in_order
 from headrace.prepare.scheduler import Scheduler
 from headrace.prepare.tasks import Assignment, Seat, Work
-from headrace.topology.cpus import usable_cpus
+from headrace.system.cpus import usable_cpus
 
 
 @dataclass(frozen=True, kw_only=True)

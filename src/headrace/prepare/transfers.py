@@ -12,8 +12,8 @@ from typing import Any
 from headrace.errors import HeadraceError
 from headrace.prepare.inputs import RemoteFile, members
 from headrace.prepare.scratch import Scratch
-from headrace.storage.local import explained
-from headrace.storage.threads import start_thread
+from headrace.storage.stores.local import explained
+from headrace.system.threads import start_thread
 
 AHEAD_FILES = 8
 AHEAD_BYTES = 256_000_000

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from headrace.storage.gather import Bytes
+from headrace.system.gather import Bytes
 
 
 class Blob(ABC):

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from headrace.errors import HeadraceError
 from headrace.storage.store import FileInfo, MissingFileError, Store
-from headrace.storage.threads import in_parallel
+from headrace.system.threads import in_parallel
 
 _DTYPE = re.compile(r"#(u?int(?:8|16|32|64))$")
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")

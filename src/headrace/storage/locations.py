@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import HeadraceError, brief
-from headrace.storage.local import LocalStore
-from headrace.storage.mounts import SlowMountStore, is_slow_mount
 from headrace.storage.options import as_options, refuse_unknown, switch
 from headrace.storage.store import Store
+from headrace.storage.stores.local import LocalStore
+from headrace.storage.stores.mounts import SlowMountStore, is_slow_mount
 
 Location = str | os.PathLike[str]
 
@@ -54,7 +54,7 @@ def _open_remote(scheme: str, rest: str, options: dict[str, Any]) -> Store:
     refuse_unknown(options)
     module, name = _REMOTE_STORES[scheme]
     try:
-        store: Store = getattr(import_module(f"headrace.storage.{module}"), name)(f"{scheme}://{rest}", options)
+        store: Store = getattr(import_module(f"headrace.storage.stores.{module}"), name)(f"{scheme}://{rest}", options)
     except ImportError as error:
         if scheme != "gs":
             raise

@@ -10,15 +10,15 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.meter import meter
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import Cache
-from headrace.storage.fetcher import Fetcher, Follow
-from headrace.storage.frames import CachedFrames, Frame
-from headrace.storage.gather import Bytes, MappedFile, Region, UnreadableRangeError, each_range, gather
-from headrace.storage.local import explained
-from headrace.storage.threads import in_parallel
+from headrace.storage.cache.cache import Cache
+from headrace.storage.cache.fetcher import Fetcher, Follow
+from headrace.storage.cache.frames import CachedFrames, Frame
+from headrace.storage.stores.local import explained
+from headrace.system.gather import Bytes, MappedFile, Region, UnreadableRangeError, each_range, gather
+from headrace.system.meter import meter
+from headrace.system.threads import in_parallel
 
 # Past any of these, a reader forgets everything and starts again. Each is well above a shuffle's working set, so that
 # costs little, and needs no bookkeeping per sample.

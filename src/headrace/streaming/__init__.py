@@ -3,10 +3,10 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
+from headrace.compat.litdata.names import missing_name
 from headrace.datasets.mixtures import CombinedStreamingDataset, ParallelStreamingDataset
 from headrace.datasets.streaming import StreamingDataset
 from headrace.datasets.tokens import TokensLoader
-from headrace.litdata.names import missing_name
 from headrace.loading.loader import StreamingDataLoader
 
 __all__ = [

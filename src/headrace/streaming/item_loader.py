@@ -1,6 +1,6 @@
 """The names of `litdata.streaming.item_loader`."""
 
+from headrace.compat.litdata.arguments import ParquetLoader, PyTreeLoader
 from headrace.datasets.tokens import TokensLoader
-from headrace.litdata.arguments import ParquetLoader, PyTreeLoader
 
 __all__ = ["ParquetLoader", "PyTreeLoader", "TokensLoader"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.arguments import whole_number
 from headrace.errors import HeadraceError, log
-from headrace.order.dealing import Seat
+from headrace.order.dealing import Ranks
 from headrace.topology import xla
 from headrace.topology.finding import Finding
 from headrace.topology.groups import from_mesh, from_process_group
@@ -18,7 +18,7 @@ _NOTHING = Finding("the absence of any launcher")
 
 
 @dataclass(frozen=True)
-class Topology:
+class Topology(Ranks):
     """A process's place among the ranks that take different data.
 
     Args:
@@ -26,10 +26,6 @@ class Topology:
         world_size: The number of data-parallel ranks.
         ranks_per_node: How many consecutive ranks share a node's cache. It affects downloads, and never a step.
     """
-
-    rank: int = 0
-    world_size: int = 1
-    ranks_per_node: int = 1
 
     def __post_init__(self) -> None:
         for name, least in (("rank", 0), ("world_size", 1), ("ranks_per_node", 1)):
@@ -49,10 +45,6 @@ class Topology:
 def detect_quietly() -> Topology:
     """For worker processes, each of which would log the same line."""
     return Topology(*_find(None)[1:])
-
-
-def seat_of(topology: Topology) -> Seat:
-    return Seat(topology.rank, topology.world_size, topology.ranks_per_node)
 
 
 def _find(source: Any) -> Finding:

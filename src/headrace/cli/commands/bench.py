@@ -73,7 +73,7 @@ def _counts(text: str) -> list[int]:
 
 
 def _up_to_the_cores() -> list[int]:
-    from headrace.topology.cpus import usable_cpus
+    from headrace.system.cpus import usable_cpus
 
     most = min(usable_cpus(), _MOST_WORKERS_TRIED)
     return sorted({0, most, *(1 << power for power in range(most.bit_length()))})

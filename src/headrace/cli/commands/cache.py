@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from headrace.prepare.scratch import sweep
-    from headrace.storage.cache import open_cache
+    from headrace.storage.cache.cache import open_cache
 
     space = open_cache(arguments.cache_dir).space
     sizes, freed = space.contents(), 0

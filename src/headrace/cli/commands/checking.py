@@ -21,11 +21,11 @@ from headrace.formats.native.reader import NativeReader
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import Reader, ReadOptions, Segment
 from headrace.formats.recognising import JSON_INDEX, Folder, kind_of
-from headrace.storage.cache import open_cache
+from headrace.storage.cache.cache import open_cache
 from headrace.storage.listing import Place, matching, visible
 from headrace.storage.locations import open_store
 from headrace.storage.store import DamagedFileError, FileInfo, MissingFileError
-from headrace.storage.threads import in_parallel
+from headrace.system.threads import in_parallel
 
 _BYTES_AT_ONCE = 8_000_000
 _MOST_SAMPLES_AT_ONCE = 1024

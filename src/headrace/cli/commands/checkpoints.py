@@ -126,7 +126,9 @@ def _as_saved(reader: Reader, entry: SavedSource) -> StoredSource | None:
         block_size = int(parts.pop(0)[1]) if parts and parts[0][0] == "blocks" else None
         blocks = reader.as_blocks(block_size) if block_size else reader
         whole = views.Whole([segment.count for segment in blocks.segments])
-        source = StoredSource(reader=blocks, view=whole, block_size=block_size, columns=None, steps=(), name=entry.name)
+        source = StoredSource(
+            reader=blocks, view=whole, block_size=block_size, columns=None, transforms=(), name=entry.name
+        )
     if source is None or source.fingerprint(entry.segments) != entry.fingerprint:
         return None
     if reader.pin and entry.pin and (conflict := reader.pin.conflict_with(entry.pin)):

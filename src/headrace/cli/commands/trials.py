@@ -16,7 +16,7 @@ from headrace.formats.common.images import is_image
 from headrace.formats.reader import ReadOptions
 from headrace.loading.loader import StreamingDataLoader
 from headrace.loading.monitoring import seconds_by_stage
-from headrace.meter import meter
+from headrace.system.meter import meter
 from headrace.topology import Topology
 
 

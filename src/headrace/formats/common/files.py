@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from headrace.formats.common.faults import damaged
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import Cache
-from headrace.storage.local import explained
+from headrace.storage.cache.cache import Cache
 from headrace.storage.store import FileInfo, MissingFileError, Store
-from headrace.storage.threads import in_parallel
+from headrace.storage.stores.local import explained
+from headrace.system.threads import in_parallel
 
 T = TypeVar("T")
 

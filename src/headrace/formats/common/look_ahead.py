@@ -9,7 +9,7 @@ from typing import Any
 from headrace.errors import log
 from headrace.order import Ints
 from headrace.storage.ranges import RangeReader
-from headrace.storage.threads import start_thread
+from headrace.system.threads import start_thread
 
 Spans = tuple[Ints, Ints, Ints]
 """Blobs, starts and sizes."""

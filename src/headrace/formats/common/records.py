@@ -14,8 +14,8 @@ from headrace.formats.common.faults import damaged
 from headrace.formats.common.values import Field
 from headrace.formats.reader import Unstacked
 from headrace.order import Ints
-from headrace.storage.gather import Bytes
 from headrace.storage.ranges import RangeReader
+from headrace.system.gather import Bytes
 
 OFFSET_BYTES = 4
 VARIABLE = -1

@@ -23,7 +23,7 @@ from headrace.formats.common.files import Derived, File, Stored, Window
 from headrace.formats.parquet.cells import Cells, require_pyarrow
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import Cache
+from headrace.storage.cache.cache import Cache
 from headrace.storage.store import Store
 
 ARROW_BATCH_ROWS = 256

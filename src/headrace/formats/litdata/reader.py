@@ -23,10 +23,10 @@ from headrace.formats.parquet.reader import ParquetReader
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams
 from headrace.order import Ints
-from headrace.storage.cache import Cache
-from headrace.storage.gather import Bytes
+from headrace.storage.cache.cache import Cache
 from headrace.storage.ranges import RangeReader, spread
 from headrace.storage.store import Store
+from headrace.system.gather import Bytes
 
 _UNKNOWN, _PLAIN, _FRAMED, _ARROW = range(4)
 _ARROW_SERIALIZERS = {"str", "int", "float", "bool", "bytes", "json", "pickle"}

@@ -29,7 +29,7 @@ from headrace.formats.mds.encodings import field_of
 from headrace.formats.reader import Columns, Segment
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import Cache
+from headrace.storage.cache.cache import Cache
 from headrace.storage.ranges import RangeReader
 from headrace.storage.store import Store
 

@@ -11,10 +11,10 @@ from headrace.formats.native.records import RECORDS
 from headrace.formats.native.tokens import TokenEncoding
 from headrace.formats.reader import ReadOptions
 from headrace.order import Ints
-from headrace.storage.cache import Cache, open_cache
-from headrace.storage.gather import Bytes
+from headrace.storage.cache.cache import Cache, open_cache
 from headrace.storage.ranges import RangeReader, spread
 from headrace.storage.store import Store
+from headrace.system.gather import Bytes
 
 _OFFSET_BYTES = 4
 

@@ -18,9 +18,9 @@ from headrace.errors import HeadraceError
 from headrace.formats.native import FORMAT_VERSION
 from headrace.formats.native.compression import Codec, decompress
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import Cache
-from headrace.storage.gather import Bytes
+from headrace.storage.cache.cache import Cache
 from headrace.storage.store import DamagedFileError, MissingFileError, Store
+from headrace.system.gather import Bytes
 
 FRAME_BYTES = 1 << 16
 

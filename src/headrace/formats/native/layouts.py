@@ -21,7 +21,7 @@ from headrace.formats.common.images import decode_image
 from headrace.formats.common.tensors import TENSOR_DTYPES, to_tensor
 from headrace.formats.reader import Columns, Unstacked
 from headrace.order import Ints
-from headrace.storage.gather import Bytes
+from headrace.system.gather import Bytes
 
 Shape = tuple[Any, ...]
 """A type's name and its details: ("int",), ("array", "<f4", 2), ("tuple", children), ("dict", children, keys)."""

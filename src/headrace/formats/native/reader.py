@@ -13,8 +13,8 @@ from headrace.formats.native.layouts import Layout, layout_hashes, parse_layout
 from headrace.formats.native.tokens import TokenEncoding, as_sample
 from headrace.formats.reader import Columns, Reader, ReadOptions
 from headrace.order import Ints
-from headrace.storage.gather import Bytes
 from headrace.storage.store import Store
+from headrace.system.gather import Bytes
 
 _MAX_KNOWN_LAYOUTS = 1 << 16
 

@@ -19,7 +19,7 @@ from headrace.formats.native.records import RECORDS, UnstorableSampleError
 from headrace.formats.native.tokens import describe_columns, token_columns
 from headrace.formats.reader import Segment
 from headrace.storage.store import Store
-from headrace.storage.threads import in_parallel
+from headrace.system.threads import in_parallel
 
 MAX_CHUNK_BYTES = 2_000_000_000  # With one largest sample on top, offsets still fit 32 bits.
 

@@ -25,10 +25,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.forks import collector_paused, set_inherited_aside
 from headrace.prepare.executors.pool import Death, Pool, pickled
 from headrace.prepare.scratch import sweep
 from headrace.prepare.tasks import Assignment, Outcome, Seat, Task, Worker
+from headrace.system.processes import collector_paused, set_inherited_aside
 
 _PR_SET_PDEATHSIG = 1
 _EXIT_PATIENCE_SECONDS = 5

@@ -15,7 +15,7 @@ import zstandard
 
 from headrace.prepare.inputs import RemoteFile
 from headrace.prepare.tasks import BadFileError
-from headrace.storage.local import explained
+from headrace.storage.stores.local import explained
 
 MAX_LINE_LENGTH = 256_000_000
 

@@ -10,13 +10,13 @@ import numpy as np
 from headrace.datasets.fetch_ahead import bytes_read_together
 from headrace.datasets.sources import Catalog, Source, StoredSource
 from headrace.datasets.stacks import interleave, same_form
-from headrace.datasets.transforms import Seeds, Step, apply, generators_restored, seed_generators, seeds_from
+from headrace.datasets.transforms import Function, Seeds, apply, generators_restored, seed_generators, seeds_from
 from headrace.errors import HeadraceError, log
-from headrace.meter import meter
 from headrace.order import Ints
 from headrace.order.integers import Words, hash_each, hash_key
 from headrace.order.streams import Draws, Stream
-from headrace.storage.frames import neighbourhood
+from headrace.storage.cache.frames import neighbourhood
+from headrace.system.meter import meter
 
 _MAX_ATTEMPTS = 10
 _REPLACEMENTS_ALWAYS_ALLOWED = 100
@@ -72,33 +72,34 @@ class Fetcher:
 
     def _samples(self, draws: Draws, replaced: list[str]) -> list[Any]:
         if draws.ndim == 2:
-            return self._finished(draws, self.catalog.steps, replaced)
+            return self._finished(draws, self.catalog.transforms, replaced)
         parts = [self._finished(draws[..., number], (), replaced) for number in range(draws.shape[2])]
         samples = list(zip(*parts, strict=True))
-        if self.catalog.steps:
+        if self.catalog.transforms:
             for place, seeds in enumerate(seeds_from(hash_each(self._sample_keys(draws[..., 0]), 0))):
                 seed_generators(seeds)
                 try:
-                    samples[place] = apply(self.catalog.steps, samples[place])
+                    samples[place] = apply(self.catalog.transforms, samples[place])
                 except Exception as error:
                     indices = draws[2, place].tolist()
                     raise SampleError(f"The transform failed on the samples {indices}: {error!r}") from error
         return samples
 
-    def _finished(self, draws: Draws, steps: Sequence[Step], replaced: list[str]) -> list[Any]:
+    def _finished(self, draws: Draws, transforms: Sequence[Function], replaced: list[str]) -> list[Any]:
         samples: list[Any] = [None] * draws.shape[1]
         for source, where in self._by_source(draws):
             indices = draws[2, where]
             with self._reading(source):
                 stored = _read_or_none(source, indices)
-            if stored is None or steps or source.runs_user_code:
+            if stored is None or transforms or source.runs_user_code:
                 keys = self._sample_keys(draws[:, where])
                 jobs = zip(indices.tolist(), keys.tolist(), seeds_from(keys), strict=True)
                 if stored is None:
                     stored = [_UNREAD] * len(indices)
                 try:
                     stored = [
-                        _finish(source, steps, each, *job, replaced) for each, job in zip(stored, jobs, strict=True)
+                        _finish(source, transforms, each, *job, replaced)
+                        for each, job in zip(stored, jobs, strict=True)
                     ]
                 finally:
                     meter.samples.pop(threading.get_ident(), None)
@@ -142,16 +143,16 @@ def _read_or_none(source: Source, indices: Ints) -> list[Any] | None:
 
 
 def _finish(
-    source: Source, steps: Sequence[Step], stored: Any, index: int, key: int, seeds: Seeds, replaced: list[str]
+    source: Source, transforms: Sequence[Function], stored: Any, index: int, key: int, seeds: Seeds, replaced: list[str]
 ) -> Any:
     for attempt in range(1, _MAX_ATTEMPTS + 1):
         meter.samples[threading.get_ident()] = source, index
         try:
             if stored is _UNREAD:
                 stored = source.read(np.array([index]))[0]
-            if steps or source.runs_user_code:
+            if transforms or source.runs_user_code:
                 seed_generators(seeds)
-            return apply(steps, source.finish(index, stored))
+            return apply(transforms, source.finish(index, stored))
         except HeadraceError:
             raise  # A fault of storage or of set-up, which another sample would only hide.
         except Exception as error:

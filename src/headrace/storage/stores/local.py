@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from headrace.errors import HeadraceError
-from headrace.storage.direct import write_directly
 from headrace.storage.store import FileInfo, MissingFileError, Store
+from headrace.storage.stores.direct import write_directly
 
 _LOCK_PATIENCE_SECONDS = 60
 

@@ -3,20 +3,20 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
 from headrace.datasets.fetch_ahead import Horizon
 from headrace.datasets.sources import Catalog
-from headrace.loading.account import Account
-from headrace.loading.batches import BatchMaker, Job, Made
-from headrace.loading.watchdog import watchdog
-from headrace.loading.workers import Workers
-from headrace.meter import meter
+from headrace.loading.making.account import Account
+from headrace.loading.making.batches import BatchMaker, Job, Made
+from headrace.loading.making.watchdog import watchdog
+from headrace.loading.making.workers import Workers
 from headrace.order.schedule import Position, Schedule, Ticket
-from headrace.storage.downloads import downloads
+from headrace.storage.cache.downloads import downloads
+from headrace.system.meter import meter
 
 # For so long at most, the first batch from remote data keeps other downloads waiting, and other workers idle.
 _HEAD_START_SECONDS = 2
@@ -24,26 +24,23 @@ _IDLE_WORKERS_SECONDS = 0.5
 
 
 class Pipeline:
-    """`next_start` says where the epoch after one that ends at a position will start, so that work can begin on it."""
-
     def __init__(
         self,
         catalog: Catalog,
         schedule: Schedule,
         start: Position,
-        next_start: Callable[[Position], Position],
         maker: BatchMaker,
         workers: Workers | None,
         *,
         crosses_epochs: bool,
     ) -> None:
-        self.schedule, self._next_start = schedule, next_start
+        self.schedule = schedule
         self._maker, self._workers, self._crosses_epochs = maker, workers, crosses_epochs
         self._position: Position | None = start
         self._owner = os.getpid()
-        self._groups = _groups(_epochs(schedule, start, next_start), maker.batches_per_job(schedule.batch_size))
-        future = ((ticket.draws for ticket in epoch) for epoch in _epochs(schedule, start, next_start))
-        self._horizon = Horizon(catalog, schedule.stream, future, schedule.batch_size, schedule.seat)
+        self._groups = _groups(schedule.epochs(start), maker.batches_per_job(schedule.batch_size))
+        future = ((ticket.draws for ticket in epoch) for epoch in schedule.epochs(start))
+        self._horizon = Horizon(catalog, schedule.stream, future, schedule.batch_size, schedule.topology)
         self._in_flight: deque[list[Ticket]] = deque()
         self._hurries = self._horizon.is_worth_hurrying
 
@@ -63,7 +60,7 @@ class Pipeline:
             account.replacements.add(sum(ticket.real for ticket in tickets), made.replaced)
             for ticket, batch in zip(tickets, made.batches, strict=True):
                 if ticket.ends_epoch and ticket.after:
-                    self._position = self._next_start(ticket.after)
+                    self._position = self.schedule.after_epoch(ticket.after)
                 account.waited += time.perf_counter() - began
                 yield ticket, batch
                 began = time.perf_counter()
@@ -79,7 +76,7 @@ class Pipeline:
         if workers:
             self._keep_busy(workers)
         tickets = self._in_flight[0] if workers else next(self._groups)
-        awaited = f"rank {self.schedule.seat.rank}'s batch of step {tickets[0].step}"
+        awaited = f"rank {self.schedule.topology.rank}'s batch of step {tickets[0].step}"
         with watchdog.watching(awaited, timeout, workers.reports if workers else None):
             if not workers:
                 return tickets, self._maker(self._job(tickets))
@@ -99,14 +96,6 @@ class Pipeline:
         job, self._hurries = Job.of(tickets)._replace(hurried=self._hurries), False
         self._horizon.advance(job.draws.shape[1])
         return job
-
-
-def _epochs(
-    schedule: Schedule, start: Position, next_start: Callable[[Position], Position]
-) -> Iterator[Iterator[Ticket]]:
-    while True:
-        yield schedule.tickets(start)
-        start = next_start(schedule.end_of_epoch(start))
 
 
 def _groups(epochs: Iterator[Iterator[Ticket]], most: int) -> Iterator[list[Ticket]]:

@@ -12,9 +12,9 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from headrace.errors import HeadraceError, log
-from headrace.meter import meter
 from headrace.storage.options import Options, seconds
-from headrace.storage.threads import start_thread
+from headrace.system.meter import meter
+from headrace.system.threads import start_thread
 
 T = TypeVar("T")
 

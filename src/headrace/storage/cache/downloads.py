@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from headrace.errors import log
-from headrace.storage.threads import requests_in_flight, start_thread
+from headrace.system.threads import requests_in_flight, start_thread
 
 _MAX_BYTES_IN_FLIGHT = 1 << 28
 _ALWAYS_IN_FLIGHT = 2

@@ -15,10 +15,10 @@ import urllib3
 
 from headrace.errors import HeadraceError, warn
 from headrace.storage.options import Options
-from headrace.storage.remote import ReadOnlyStore, range_header
-from headrace.storage.retries import Cause, Fault
 from headrace.storage.store import FileInfo
-from headrace.storage.threads import REQUESTS_IN_FLIGHT
+from headrace.storage.stores.remote import ReadOnlyStore, range_header
+from headrace.storage.stores.retries import Cause, Fault
+from headrace.system.threads import REQUESTS_IN_FLIGHT
 
 _MAX_REDIRECTS = 10
 _PIECE_BYTES = 1 << 22

@@ -19,12 +19,12 @@ import numpy as np
 from headrace.errors import log
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import Cache, Extent, Span, stored_bytes
-from headrace.storage.downloads import downloads
-from headrace.storage.frames import load
-from headrace.storage.retries import still_wanted
-from headrace.storage.space import disk_cost
-from headrace.storage.threads import start_thread
+from headrace.storage.cache.cache import Cache, Extent, Span, stored_bytes
+from headrace.storage.cache.downloads import downloads
+from headrace.storage.cache.frames import load
+from headrace.storage.cache.space import disk_cost
+from headrace.storage.stores.retries import still_wanted
+from headrace.system.threads import start_thread
 
 if TYPE_CHECKING:
     from headrace.storage.ranges import RangeReader

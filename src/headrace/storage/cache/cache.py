@@ -23,11 +23,11 @@ from typing import Any
 import xxhash
 
 from headrace.errors import warn
-from headrace.meter import meter
 from headrace.storage.blobs import Blob
-from headrace.storage.locks import locked
-from headrace.storage.mounts import is_slow_mount
-from headrace.storage.space import ENTRY_NAME, Space, disk_cost
+from headrace.storage.cache.space import ENTRY_NAME, Space, disk_cost
+from headrace.storage.stores.mounts import is_slow_mount
+from headrace.system.locks import locked
+from headrace.system.meter import meter
 
 HASH_BYTES = 8
 

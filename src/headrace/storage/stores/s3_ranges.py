@@ -16,7 +16,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.response import StreamingBody
 
-from headrace.storage.retries import Cause, Fault
+from headrace.storage.stores.retries import Cause, Fault
 
 _BEFORE_SEND = "before-send.s3.GetObject"
 _MOST_TRIES = 4

@@ -12,13 +12,13 @@ import numpy as np
 import xxhash
 
 from headrace.errors import HeadraceError
-from headrace.meter import meter
 from headrace.storage.blobs import Blob
-from headrace.storage.cache import HASH_BYTES, Cache, Extent, Span, stored_bytes
-from headrace.storage.gather import HeldBytes, MappedFile, Region, UnreadableRangeError, each_range, gather
-from headrace.storage.space import disk_cost
+from headrace.storage.cache.cache import HASH_BYTES, Cache, Extent, Span, stored_bytes
+from headrace.storage.cache.space import disk_cost
 from headrace.storage.store import DamagedFileError
-from headrace.storage.threads import in_parallel, requests_in_flight
+from headrace.system.gather import HeldBytes, MappedFile, Region, UnreadableRangeError, each_range, gather
+from headrace.system.meter import meter
+from headrace.system.threads import in_parallel, requests_in_flight
 
 Frame = tuple[int, int]
 """A blob's number, and the number of a frame in it."""

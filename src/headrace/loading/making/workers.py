@@ -22,11 +22,11 @@ from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from headrace.errors import HeadraceError
-from headrace.forks import collector_paused, set_inherited_aside
-from headrace.loading.batches import BatchMaker, Job, Made
-from headrace.loading.handover import Slot
-from headrace.meter import meter
-from headrace.storage.gather import memory_file
+from headrace.loading.making.batches import BatchMaker, Job, Made
+from headrace.loading.making.slots import Slot
+from headrace.system.gather import memory_file
+from headrace.system.meter import meter
+from headrace.system.processes import collector_paused, set_inherited_aside
 
 DEFAULT_TIMEOUT_SECONDS = 1800
 _FORK_PATIENCE_SECONDS = (3, 10, 60)

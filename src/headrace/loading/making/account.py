@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from headrace.datasets.fetching import ReplacementCount
+from headrace.datasets.samples import ReplacementCount
 
 STAGES = ("download", "decode", "transform", "hand-over")
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from headrace.errors import HeadraceError
-from headrace.storage.http import HttpStore
 from headrace.storage.options import Options, switch
-from headrace.storage.remote import ReadOnlyStore
-from headrace.storage.retries import Cause, Fault
 from headrace.storage.store import FileInfo
+from headrace.storage.stores.http import HttpStore
+from headrace.storage.stores.remote import ReadOnlyStore
+from headrace.storage.stores.retries import Cause, Fault
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
-from headrace.storage.locks import locked
+from headrace.system.locks import locked
 
 ENTRY_NAME = re.compile(r"(\d{1,18})-(\d{1,18})(\.part)?")
 

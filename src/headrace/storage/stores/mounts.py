@@ -6,10 +6,10 @@ import re
 from functools import partial
 from pathlib import Path
 
-from headrace.meter import meter
-from headrace.storage.local import LocalStore, explained
 from headrace.storage.options import Options
-from headrace.storage.retries import Cause, Fault, Retries
+from headrace.storage.stores.local import LocalStore, explained
+from headrace.storage.stores.retries import Cause, Fault, Retries
+from headrace.system.meter import meter
 
 _MOUNT_TABLE = Path("/proc/self/mounts")
 _NETWORK_TYPES = re.compile(r"nfs4?|lustre|cifs|smb3|ceph|gpfs|beegfs|panfs|wekafs|afs|gcsfuse|fuse(\..*)?")

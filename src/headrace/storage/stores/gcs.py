@@ -12,10 +12,10 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 
 from headrace.storage.options import GCS_CLIENT, Options, switch
-from headrace.storage.remote import BucketStore, Page
-from headrace.storage.retries import Cause, Fault
 from headrace.storage.store import FileInfo
-from headrace.storage.threads import REQUESTS_IN_FLIGHT
+from headrace.storage.stores.remote import BucketStore, Page
+from headrace.storage.stores.retries import Cause, Fault
+from headrace.system.threads import REQUESTS_IN_FLIGHT
 
 _BY_TYPE: list[tuple[Any, Cause]] = [
     (auth_errors.InvalidOperation, Cause.DENIED),

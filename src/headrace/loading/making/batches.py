@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from headrace.datasets.fetching import Fetcher
+from headrace.datasets.samples import Fetcher
 from headrace.datasets.transforms import generators_restored, seed_generators, seeds_from
-from headrace.loading.collation import batches_from_stack, collate, with_mask
-from headrace.meter import meter
+from headrace.loading.making.collation import batches_from_stack, collate, with_mask
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Ticket
 from headrace.order.streams import Draws
-from headrace.storage.frames import hurried
+from headrace.storage.cache.frames import hurried
+from headrace.system.meter import meter
 
 Collate = Callable[[list[Any]], Any]
 

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from headrace.errors import HeadraceError
-from headrace.meter import meter
-from headrace.storage.clients import client_for, discard_client
 from headrace.storage.options import Options
-from headrace.storage.retries import Cause, Fault, Retries
 from headrace.storage.store import FileInfo, MissingFileError, Store
+from headrace.storage.stores.clients import client_for, discard_client
+from headrace.storage.stores.retries import Cause, Fault, Retries
+from headrace.system.meter import meter
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from headrace.errors import log
-from headrace.meter import meter, stack_of
+from headrace.system.meter import meter, stack_of
 
 OVERDUE_SECONDS = 120
 _ROUND_SECONDS = 0.5

@@ -15,13 +15,13 @@ from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
 from headrace.errors import HeadraceError
-from headrace.storage.clients import load_certificates_once
 from headrace.storage.options import S3_CLIENT, S3_SESSION, Options, switch
-from headrace.storage.remote import BucketStore, Page, range_header
-from headrace.storage.retries import Cause, Fault
-from headrace.storage.s3_ranges import RangeGetter
 from headrace.storage.store import FileInfo
-from headrace.storage.threads import REQUESTS_IN_FLIGHT
+from headrace.storage.stores.clients import load_certificates_once
+from headrace.storage.stores.remote import BucketStore, Page, range_header
+from headrace.storage.stores.retries import Cause, Fault
+from headrace.storage.stores.s3_ranges import RangeGetter
+from headrace.system.threads import REQUESTS_IN_FLIGHT
 
 _LARGEST_PUT = 5 * 10**9
 

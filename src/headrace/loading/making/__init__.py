@@ -1,0 +1,1 @@
+"""Turns tickets into finished batches. Nothing here keeps a position."""

@@ -1,0 +1,1 @@
+"""What headrace needs from the operating system."""
