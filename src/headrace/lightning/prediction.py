@@ -27,8 +27,8 @@ class PredictionFeed(Feed):
             self._batches -= schedule.topology.rank >= schedule.topology.world_size - repeats
         elif repeats:
             warn(
-                f"{repeats} sample(s) are predicted twice, because {schedule.topology.world_size} ranks each need a last "
-                "batch. Pass pad_last=True and use the batch's sample_mask."
+                f"{repeats} sample(s) are predicted twice, because {schedule.topology.world_size} ranks each need a "
+                "last batch. Pass pad_last=True and use the batch's sample_mask."
             )
         self._indices: list[list[int]] = []
         if cursor.plan.catalog.kind == "concatenated":  # Other mixtures have no indices.

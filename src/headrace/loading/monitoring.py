@@ -76,8 +76,8 @@ class Gauge:
         if (share := judged["waited"] / judged["seconds"]) > _BOTTLENECK_SHARE:
             self.bottleneck = slowest_stage(judged, downloads=self.cursor.plan.catalog.is_remote)
             log.warning(
-                f"Rank {self.cursor.schedule.topology.rank} waits for data {share:.0%} of the time. The slowest stage is "
-                f"{self.bottleneck}. {_ADVICE[self.bottleneck]}"
+                f"Rank {self.cursor.schedule.topology.rank} waits for data {share:.0%} of the time. The slowest "
+                f"stage is {self.bottleneck}. {_ADVICE[self.bottleneck]}"
             )
 
     def _tokens_per_sample(self) -> float:
