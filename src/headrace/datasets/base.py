@@ -22,6 +22,7 @@ from headrace.errors import HeadraceError, warn
 from headrace.order import Ints
 from headrace.order.dealing import deal
 from headrace.order.streams import Draws
+from headrace.system.runtime import runtime
 from headrace.topology.detection import Topology, detect_quietly
 
 _SAMPLES_DEALT_AT_ONCE = 4096
@@ -182,4 +183,4 @@ def _claim_all() -> None:
 
 
 _ALL_SHARED: "weakref.WeakSet[_SharedWithWorkers]" = weakref.WeakSet()
-os.register_at_fork(before=_claim_all)
+runtime.before_fork(_claim_all)

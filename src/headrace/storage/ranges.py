@@ -1,6 +1,5 @@
 """Verified byte ranges of many files, a batch at a time."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from headrace.storage.cache.frames import CachedFrames, Frame
 from headrace.storage.stores.local import explained
 from headrace.system.gather import Bytes, MappedFile, Region, UnreadableRangeError, each_range, gather
 from headrace.system.meter import meter
+from headrace.system.runtime import runtime
 from headrace.system.threads import in_parallel
 
 # Past any of these, a reader forgets everything and starts again. Each is well above a shuffle's working set, so that
@@ -44,6 +44,8 @@ class RangeReader(Generic[AnyBlob]):
     def __init__(self, count: int, open_blob: Callable[[int], AnyBlob], cache: Cache) -> None:
         self._count, self._open_blob, self._cache = count, open_blob, cache
         self._start_afresh()
+        # Another thread of the parent may have held the lock, with the tables half written.
+        runtime.after_fork(self._start_afresh)
         _readers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -233,12 +235,3 @@ def _cut_at_frame_edges(
 
 
 _readers: "weakref.WeakSet[RangeReader[Any]]" = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    # Another thread of the parent may have held a lock, with the tables half written.
-    for reader in _readers:
-        reader._start_afresh()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -19,6 +19,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.system.runtime import runtime
+
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
@@ -101,7 +103,7 @@ class _PerThread(threading.local):
 
 _per_thread = _PerThread()
 # The scratch file is shared memory: a child that kept it would write into its parent's batches.
-os.register_at_fork(after_in_child=lambda: setattr(_per_thread, "scratch", None))
+runtime.after_fork(lambda: setattr(_per_thread, "scratch", None))
 
 
 def gather(addresses: Ints, sizes: Ints) -> Bytes:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from headrace.system.runtime import runtime
+
 _descriptors: set[int] = set()
 
 
@@ -44,4 +46,4 @@ def _after_fork() -> None:
         os.close(_descriptors.pop())
 
 
-os.register_at_fork(after_in_child=_after_fork)
+runtime.after_fork(_after_fork)

@@ -1,7 +1,5 @@
 """What this process has been doing and is doing now. The lower layers write here, and the monitor and watchdog read."""
 
-import os
-import sys
 import threading
 import time
 import traceback
@@ -9,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+from headrace.system.runtime import calls_of, runtime
 
 
 class _Meter:
@@ -68,9 +68,8 @@ class _Meter:
 
 
 def stack_of(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    return "".join(traceback.format_stack(frame, limit=12)) if frame else ""
+    return "".join(traceback.format_list(calls_of(thread)[-12:]))
 
 
 meter = _Meter()
-os.register_at_fork(after_in_child=meter.start_afresh)
+runtime.after_fork(meter.start_afresh)

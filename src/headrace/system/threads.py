@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from headrace.system.runtime import runtime
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -39,7 +41,8 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int = R
     def work() -> None:
         while not over.is_set() and (task := _next(waiting)):
             try:
-                results[task[0]] = function(task[1])
+                with runtime.busy():
+                    results[task[0]] = function(task[1])
             except BaseException as error:
                 errors.append(error)
             if errors or len(results) == len(items):

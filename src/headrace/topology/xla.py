@@ -5,6 +5,7 @@ import sys
 import threading
 from typing import Any
 
+from headrace.system.runtime import runtime
 from headrace.topology.finding import Finding
 
 
@@ -50,4 +51,4 @@ def _remember_for_child() -> None:
         _before_fork.finding, _before_fork.pid = from_runtime(), os.getpid()
 
 
-os.register_at_fork(before=_remember_for_child)
+runtime.before_fork(_remember_for_child)

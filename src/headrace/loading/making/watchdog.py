@@ -1,6 +1,5 @@
 """Says what a long overdue batch is waiting for. It only reports: the limits of waiting are elsewhere."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 from headrace.errors import log
 from headrace.system.meter import meter, stack_of
+from headrace.system.runtime import runtime
 
 OVERDUE_SECONDS = 120
 _ROUND_SECONDS = 0.5
@@ -56,4 +56,4 @@ class _Watchdog:
 
 
 watchdog = _Watchdog()
-os.register_at_fork(after_in_child=watchdog.start_afresh)
+runtime.after_fork(watchdog.start_afresh)

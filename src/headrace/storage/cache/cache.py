@@ -28,6 +28,7 @@ from headrace.storage.cache.space import ENTRY_NAME, Space, disk_cost
 from headrace.storage.stores.mounts import is_slow_mount
 from headrace.system.locks import locked
 from headrace.system.meter import meter
+from headrace.system.runtime import runtime
 
 HASH_BYTES = 8
 
@@ -64,7 +65,8 @@ class Cache:
     def __init__(self, root: str, limit: int | None) -> None:
         self.space, self._arguments = Space(root, limit), (root, limit)
         self._warned = False
-        self._after_fork()
+        self._start_afresh()
+        runtime.after_fork(self._start_afresh)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _cache_at, self._arguments
@@ -161,10 +163,9 @@ class Cache:
         with self._needs_lock:
             return sum(self.needs.values())
 
-    def _after_fork(self) -> None:
+    def _start_afresh(self) -> None:
         self._needs_lock = threading.Lock()
         self.needs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self.space.after_fork()
 
     def _folder(self, key: str, number: int) -> str:
         return f"{self.space.root}/{xxhash.xxh3_128_hexdigest(f'{number} {key}'.encode(errors='surrogatepass'))}"
@@ -304,11 +305,3 @@ _caches: "weakref.WeakValueDictionary[tuple[str, int | None], Cache]" = weakref.
 def _cache_at(root: str, limit: int | None) -> Cache:
     """The sources of a mixture get one object, which adds up their needs and warns once."""
     return _caches.setdefault((root, limit), Cache(root, limit))
-
-
-def _after_fork() -> None:
-    for each in _caches.values():
-        each._after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -2,13 +2,13 @@
 
 import heapq
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from headrace.errors import log
+from headrace.system.runtime import runtime
 from headrace.system.threads import requests_in_flight, start_thread
 
 _MAX_BYTES_IN_FLIGHT = 1 << 28
@@ -74,7 +74,8 @@ class _Downloads:
     def _work(self, task: tuple[int, Callable[[], None]] | None) -> None:
         while task:
             try:
-                task[1]()
+                with runtime.busy(background=True):
+                    task[1]()
             except Exception as error:
                 # Whoever reads these bytes will meet the same fault, and can report it.
                 log.debug(f"Fetching ahead failed with {type(error).__name__}.")
@@ -87,4 +88,4 @@ class _Downloads:
 
 
 downloads = _Downloads()
-os.register_at_fork(after_in_child=downloads.start_afresh)
+runtime.after_fork(downloads.start_afresh)

@@ -20,6 +20,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from headrace.system.locks import locked
+from headrace.system.runtime import runtime
 
 ENTRY_NAME = re.compile(r"(\d{1,18})-(\d{1,18})(\.part)?")
 
@@ -43,9 +44,10 @@ class Space:
         """Why the disk last refused a write."""
         self._lowered: tuple[int, float] = (0, 0)
         self._used = 0
-        self.after_fork()
+        self._start_afresh()
+        runtime.after_fork(self._start_afresh)
 
-    def after_fork(self) -> None:
+    def _start_afresh(self) -> None:
         self._turn = threading.Lock()
         self._victims: list[tuple[int, str]] = []
 

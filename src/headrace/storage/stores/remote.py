@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from headrace.errors import HeadraceError
 from headrace.storage.options import Options
 from headrace.storage.store import FileInfo, MissingFileError, Store
-from headrace.storage.stores.clients import client_for, discard_client
 from headrace.storage.stores.retries import Cause, Fault, Retries
 from headrace.system.meter import meter
+from headrace.system.runtime import runtime
 
 T = TypeVar("T")
 
@@ -87,14 +87,14 @@ class RemoteStore(Store):
     def _send_once(self, send: Callable[[Any], T]) -> T:
         client = None
         try:
-            client = client_for(self._client_key, self._connect)
+            client = runtime.client(self._client_key, self._connect)
             return send(client)
         except (HeadraceError, MemoryError, Warning):
             raise
         except Exception as error:
             fault = error if isinstance(error, Fault) else self._diagnose(error)
         if fault.cause in (Cause.EXPIRED, Cause.DENIED):
-            discard_client(self._client_key, client)
+            runtime.discard_client(self._client_key, client)
         # Raised out here, so that the client's exception is not chained to it.
         fault.__context__ = None
         raise fault.with_traceback(None)

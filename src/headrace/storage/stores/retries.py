@@ -14,6 +14,7 @@ from typing import TypeVar
 from headrace.errors import HeadraceError, log
 from headrace.storage.options import Options, seconds
 from headrace.system.meter import meter
+from headrace.system.runtime import runtime
 from headrace.system.threads import start_thread
 
 T = TypeVar("T")
@@ -130,11 +131,13 @@ class Retries:
         def run() -> None:
             began = time.monotonic()
             try:
-                outcomes.put((attempt(),))
+                with runtime.busy():
+                    result = attempt()
             except BaseException as error:
                 outcomes.put(error)
             else:
                 self._paces.append((time.monotonic() - began) / work)
+                outcomes.put((result,))
 
         paces = self._paces.copy()
         usual = statistics.median(paces) if len(paces) >= _TIMES_TO_JUDGE_BY else 0.4

@@ -2,7 +2,6 @@
 
 import io
 import os
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
+from headrace.compat.botocore import load_certificates_once
 from headrace.errors import HeadraceError
 from headrace.storage.options import S3_CLIENT, S3_SESSION, Options, switch
 from headrace.storage.store import FileInfo
-from headrace.storage.stores.clients import load_certificates_once
 from headrace.storage.stores.remote import BucketStore, Page, range_header
 from headrace.storage.stores.retries import Cause, Fault
 from headrace.storage.stores.s3_ranges import RangeGetter
@@ -79,8 +78,7 @@ class S3Store(BucketStore):
         )
         arguments = {key: self._options[key] for key in S3_CLIENT if key in self._options}
         client = session.client("s3", **arguments | {"config": config})
-        with suppress(AttributeError, KeyError):  # These are botocore's own, and it works without this.
-            load_certificates_once(client._endpoint.http_session._manager.connection_pool_kw["ssl_context"])
+        load_certificates_once(client)
         return _Client(client, RangeGetter(client, session.get_credentials))
 
     def _diagnose(self, error: Exception) -> Fault:

@@ -16,6 +16,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.response import StreamingBody
 
+from headrace.compat.botocore import connections_of
 from headrace.storage.stores.retries import Cause, Fault
 
 _BEFORE_SEND = "before-send.s3.GetObject"
@@ -34,7 +35,7 @@ class _Route(NamedTuple):
 class RangeGetter:
     def __init__(self, client: Any, credentials: Callable[[], Any]) -> None:
         self._client, self._credentials = client, credentials
-        self._connections = getattr(getattr(client, "_endpoint", None), "http_session", None)
+        self._connections = connections_of(client)
         self._routes: dict[str, _Route | None] = {}
         self._tries: Counter[str] = Counter()
         """For each bucket, the routes taken from boto3 since a copy last worked."""
