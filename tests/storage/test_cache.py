@@ -253,7 +253,7 @@ def test_a_producer_that_is_stuck_or_killed_holds_nobody_up(tmp_path):
     stuck.start()
     try:
         wait_until((tmp_path / "log").exists)
-        assert open_cache(tmp_path).get("scan", lambda: b"mine", patience=0.1) == b"mine"
+        assert open_cache(tmp_path).get("scan", lambda: b"mine", timeout=0.1) == b"mine"
     finally:
         stuck.kill()
         stuck.join()
@@ -274,7 +274,7 @@ def test_a_child_does_not_keep_the_lock_of_its_killed_parent(tmp_path):
     process.start()
     wait_until(lambda: not process.is_alive())
     try:
-        open_cache(tmp_path).get("scan", lambda: b"mine", patience=20)
+        open_cache(tmp_path).get("scan", lambda: b"mine", timeout=20)
         assert [path.name for path in cache_files(tmp_path)] == ["0-1"]
     finally:
         os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)

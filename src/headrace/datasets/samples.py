@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from headrace.errors import HeadraceError, log
 from headrace.order import Ints
 from headrace.order.integers import Words, hash_each, hash_key
 from headrace.order.streams import Draws, Stream
-from headrace.storage.cache.frames import neighbourhood
+from headrace.storage.hints import ReadHints
 from headrace.system.meter import meter
 
 _MAX_ATTEMPTS = 10
@@ -32,7 +31,7 @@ class SampleError(HeadraceError):
 class Fetcher:
     def __init__(self, catalog: Catalog, stream: Stream) -> None:
         self.catalog = catalog
-        self._neighbourhoods = dict(
+        self._read_around = dict(
             zip(catalog.sources, map(bytes_read_together, catalog.sources, stream.tracks), strict=True)
         )
         self._keys = np.array([hash_key(_SAMPLE_SEEDS, stream.seed, track.key) for track in stream.tracks], np.uint64)
@@ -41,18 +40,17 @@ class Fetcher:
     def can_stack(self) -> bool:
         return not self.catalog.runs_user_code and not any(each.replaces_failures for each in self.catalog.sources)
 
-    def stacked(self, draws: Draws) -> Any | None:
+    def stacked(self, draws: Draws, *, urgent: bool = False) -> Any | None:
         """The samples field by field, or None if they don't all have the same form."""
         if draws.ndim == 3:
-            parts = tuple(self.stacked(draws[..., number]) for number in range(draws.shape[2]))
+            parts = tuple(self.stacked(draws[..., number], urgent=urgent) for number in range(draws.shape[2]))
             return None if any(part is None for part in parts) else parts
         stacks: list[Any] = []
         places = []
         for source, where in self._by_source(draws):
             assert isinstance(source, StoredSource)
             try:
-                with self._reading(source):
-                    stack = source.read_stacked(draws[2, where])
+                stack = source.read_stacked(draws[2, where], ReadHints(self._read_around[source], urgent))
             except HeadraceError:
                 raise
             except Exception:
@@ -63,17 +61,17 @@ class Fetcher:
             places.append(where)
         return stacks[0] if len(stacks) == 1 else interleave(stacks, places)
 
-    def samples(self, draws: Draws, replaced: list[str]) -> list[Any]:
+    def samples(self, draws: Draws, replaced: list[str], *, urgent: bool = False) -> list[Any]:
         """The finished samples. `replaced` gets a line for each one that failed and was replaced."""
         if not self.catalog.runs_user_code:
-            return self._samples(draws, replaced)
+            return self._samples(draws, replaced, urgent)
         with generators_restored():
-            return self._samples(draws, replaced)
+            return self._samples(draws, replaced, urgent)
 
-    def _samples(self, draws: Draws, replaced: list[str]) -> list[Any]:
+    def _samples(self, draws: Draws, replaced: list[str], urgent: bool) -> list[Any]:
         if draws.ndim == 2:
-            return self._finished(draws, self.catalog.transforms, replaced)
-        parts = [self._finished(draws[..., number], (), replaced) for number in range(draws.shape[2])]
+            return self._finished(draws, self.catalog.transforms, replaced, urgent)
+        parts = [self._finished(draws[..., number], (), replaced, urgent) for number in range(draws.shape[2])]
         samples = list(zip(*parts, strict=True))
         if self.catalog.transforms:
             for place, seeds in enumerate(seeds_from(hash_each(self._sample_keys(draws[..., 0]), 0))):
@@ -85,12 +83,11 @@ class Fetcher:
                     raise SampleError(f"The transform failed on the samples {indices}: {error!r}") from error
         return samples
 
-    def _finished(self, draws: Draws, transforms: Sequence[Function], replaced: list[str]) -> list[Any]:
+    def _finished(self, draws: Draws, transforms: Sequence[Function], replaced: list[str], urgent: bool) -> list[Any]:
         samples: list[Any] = [None] * draws.shape[1]
         for source, where in self._by_source(draws):
             indices = draws[2, where]
-            with self._reading(source):
-                stored = _read_or_none(source, indices)
+            stored = _read_or_none(source, indices, ReadHints(self._read_around[source], urgent))
             if stored is None or transforms or source.runs_user_code:
                 keys = self._sample_keys(draws[:, where])
                 jobs = zip(indices.tolist(), keys.tolist(), seeds_from(keys), strict=True)
@@ -109,14 +106,6 @@ class Fetcher:
                 samples[place] = sample
         return samples
 
-    @contextmanager
-    def _reading(self, source: Source) -> Iterator[None]:
-        before = neighbourhood.set(self._neighbourhoods[source])
-        try:
-            yield
-        finally:
-            neighbourhood.reset(before)
-
     def _by_source(self, draws: Draws) -> Iterator[tuple[Source, Ints]]:
         if len(self.catalog.sources) == 1:
             yield self.catalog.sources[0], np.arange(draws.shape[1])
@@ -131,11 +120,11 @@ class Fetcher:
 _UNREAD = object()
 
 
-def _read_or_none(source: Source, indices: Ints) -> list[Any] | None:
+def _read_or_none(source: Source, indices: Ints, hints: ReadHints) -> list[Any] | None:
     """None if one of the samples can't be decoded."""
     try:
         with meter.timing("decode"):
-            return source.read(indices)
+            return source.read(indices, hints)
     except HeadraceError:
         raise
     except Exception:

@@ -15,6 +15,7 @@ from headrace.formats.reader import Columns, Pin, Reader, Segment
 from headrace.order import Ints
 from headrace.order.shuffle import Shuffle
 from headrace.order.views import View
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.system.meter import meter
 from headrace.topology import Topology
 
@@ -77,7 +78,7 @@ class Source(ABC):
         text = ";".join(f"{each.count},{each.nbytes},{each.digest}" for each in self.segments[:segments])
         return xxhash.xxh3_128_hexdigest(text.encode())
 
-    def read(self, indices: Ints) -> list[Any]:
+    def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
         """Whatever can be done for many samples at once, and without the user's code."""
         return [None] * len(indices)
 
@@ -157,11 +158,11 @@ class StoredSource(Source):
     def runs_user_code(self) -> bool:
         return bool(self.transforms) or self.subclass is not None
 
-    def read(self, indices: Ints) -> list[Any]:
-        return self.reader.read(self.view.ids(indices), self.columns)
+    def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
+        return self.reader.read(self.view.ids(indices), self.columns, hints)
 
-    def read_stacked(self, indices: Ints) -> Any | None:
-        return self.reader.read_stacked(self.view.ids(indices), self.columns)
+    def read_stacked(self, indices: Ints, hints: ReadHints = NO_HINTS) -> Any | None:
+        return self.reader.read_stacked(self.view.ids(indices), self.columns, hints)
 
     def finish(self, index: int, stored: Any) -> Any:
         if self.subclass is None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 
 Columns = tuple[str, ...] | None
 """The fields of dict samples to decode, or None for whole samples."""
@@ -78,14 +79,14 @@ class Reader(ABC):
         return sum(segment.count for segment in self.segments)
 
     @abstractmethod
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         """The samples, each owning its memory.
 
         A fault of storage or of checksums is a `HeadraceError`. Any other exception means that a sample's bytes are
         as they were written, but can't be decoded.
         """
 
-    def read_stacked(self, ids: Ints, columns: Columns = None) -> Any | None:
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
         """The same samples field by field, without building each one, or None if that can't be done.
 
         The result is nested like one sample. Each leaf is a NumPy array with one row per sample, or `Unstacked`.

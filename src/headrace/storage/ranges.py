@@ -14,6 +14,7 @@ from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
 from headrace.storage.cache.fetcher import Fetcher, Follow
 from headrace.storage.cache.frames import CachedFrames, Frame
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.stores.local import explained
 from headrace.system.gather import Bytes, MappedFile, Region, UnreadableRangeError, each_range, gather
 from headrace.system.meter import meter
@@ -63,7 +64,7 @@ class RangeReader(Generic[AnyBlob]):
             self._open([number for number in dict.fromkeys(numbers.tolist()) if number not in self._blobs])
             return [self._blobs[number] for number in numbers.tolist()]
 
-    def read(self, blobs: Ints, starts: Ints, sizes: Ints) -> Bytes:
+    def read(self, blobs: Ints, starts: Ints, sizes: Ints, hints: ReadHints = NO_HINTS) -> Bytes:
         """The ranges, end to end. The result is overwritten by this thread's next read: copy what must last."""
         with self._lock:
             self._stay_small()
@@ -76,9 +77,9 @@ class RangeReader(Generic[AnyBlob]):
             if (within + sizes > frame_bytes).any():
                 blobs, frames, within, sizes = _cut_at_frame_edges(blobs, frames, within, sizes, frame_bytes)
             try:
-                content = gather(self._locate(blobs, frames) + within, sizes)
+                content = gather(self._locate(blobs, frames, hints) + within, sizes)
             except UnreadableRangeError:
-                content = self._read_again(blobs, frames, within, sizes)
+                content = self._read_again(blobs, frames, within, sizes, hints)
             self._read_since_trim += len(content)
             return content
 
@@ -153,7 +154,7 @@ class RangeReader(Generic[AnyBlob]):
         self._addresses[first + frames] = 1
         self._first_slots[number], self._sizes[number], self._frame_bytes[number] = first, blob.size, blob.frame_bytes
 
-    def _locate(self, blobs: Ints, frames: Ints, *, in_memory: bool = False) -> Ints:
+    def _locate(self, blobs: Ints, frames: Ints, hints: ReadHints, *, in_memory: bool = False) -> Ints:
         """The frames' addresses. Those that are new are verified first."""
         slots = self._first_slots[blobs] + frames
         addresses: Ints = self._addresses[slots]
@@ -166,7 +167,7 @@ class RangeReader(Generic[AnyBlob]):
             (in_place if self._blobs[frame[0]].in_place else cached).append(frame)
         found = self._admit(in_place)
         if cached:
-            found += self._cached.addresses(cached, in_memory=in_memory)
+            found += self._cached.addresses(cached, hints, in_memory=in_memory)
         for (number, frame_number), address in zip(in_place + cached, found, strict=True):
             self._addresses[self._first_slots.item(number) + frame_number] = address
         return self._addresses.take(slots)
@@ -197,14 +198,14 @@ class RangeReader(Generic[AnyBlob]):
         self._files[number] = file
         return file
 
-    def _read_again(self, blobs: Ints, frames: Ints, within: Ints, sizes: Ints) -> Bytes:
+    def _read_again(self, blobs: Ints, frames: Ints, within: Ints, sizes: Ints, hints: ReadHints) -> Bytes:
         """Fetch what the cache has evicted. If it evicts that too, go round it, so that any batch gets through."""
         wanted = set(zip(blobs.tolist(), frames.tolist(), strict=True))
         for in_memory in (False, True):
             for number, first, stop in self._cached.drop(wanted, only_lost=not in_memory):
                 self._addresses[self._first_slots[number] + first : self._first_slots[number] + stop] = 0
             try:
-                return gather(self._locate(blobs, frames, in_memory=in_memory) + within, sizes)
+                return gather(self._locate(blobs, frames, hints, in_memory=in_memory) + within, sizes)
             except UnreadableRangeError as error:
                 culprit = error.number
         raise self._unreadable(int(blobs[culprit]))

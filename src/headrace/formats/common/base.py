@@ -9,6 +9,7 @@ from headrace.errors import HeadraceError
 from headrace.formats.native.bodies import cut_at_edges
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
 
 
@@ -59,9 +60,11 @@ def distinct(edges: Ints) -> Ints:
     return edges.compress(np.append(True, np.diff(edges) > 0))
 
 
-def numbers_at(ranges: RangeReader[Any], blobs: Ints, starts: Ints, dtype: str, count: int = 1) -> Ints:
+def numbers_at(
+    ranges: RangeReader[Any], blobs: Ints, starts: Ints, dtype: str, count: int = 1, hints: ReadHints = NO_HINTS
+) -> Ints:
     """`count` stored integers from each start, as [start, number]."""
-    content = ranges.read(blobs, starts, np.full(len(blobs), count * np.dtype(dtype).itemsize))
+    content = ranges.read(blobs, starts, np.full(len(blobs), count * np.dtype(dtype).itemsize), hints)
     return content.view(dtype).astype(np.int64).reshape(len(blobs), count)
 
 

@@ -14,6 +14,7 @@ from headrace.formats.common.faults import damaged
 from headrace.formats.common.values import Field
 from headrace.formats.reader import Unstacked
 from headrace.order import Ints
+from headrace.storage.hints import ReadHints
 from headrace.storage.ranges import RangeReader
 from headrace.system.gather import Bytes
 
@@ -85,9 +86,9 @@ def as_dicts(keys: Sequence[Any], columns: Sequence[list[Any]], count: int) -> l
     return [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def spans(ranges: RangeReader[Any], blobs: Ints, numbers: Ints, counts: Ints) -> tuple[Ints, Ints]:
+def spans(ranges: RangeReader[Any], blobs: Ints, numbers: Ints, counts: Ints, hints: ReadHints) -> tuple[Ints, Ints]:
     """The start and size of these records, in files that begin with a count and then `counts + 1` offsets."""
-    starts, stops = numbers_at(ranges, blobs, OFFSET_BYTES * (numbers + 1), "<u4", 2).T
+    starts, stops = numbers_at(ranges, blobs, OFFSET_BYTES * (numbers + 1), "<u4", 2, hints).T
     if (wrong := starts < OFFSET_BYTES * (counts + 2)).any():
         raise damaged(ranges.blob(int(blobs[wrong.argmax()])).url, "it places a sample among its offsets")
     return starts, stops - starts

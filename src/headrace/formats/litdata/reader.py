@@ -24,6 +24,7 @@ from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams
 from headrace.order import Ints
 from headrace.storage.cache.cache import Cache
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader, spread
 from headrace.storage.store import Store
 from headrace.system.gather import Bytes
@@ -95,24 +96,24 @@ class LitDataReader(ForeignReader):
         self._parts = RangeReader(len(self._part_edges) - 1, part_opener, cache)
         self._look_ahead = LookAhead(self._ranges, self._ranges)
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         chunks, numbers = self._locate(ids)
         root = selected(self._root, columns)
 
         def read_alike(layout: int, places: Ints) -> list[Any]:
             if layout == _ARROW:
-                return read_rows(self._parts, *locate(self._part_edges, ids[places]), columns)
-            records = self._records(layout, chunks[places], numbers[places])
+                return read_rows(self._parts, *locate(self._part_edges, ids[places]), columns, hints)
+            records = self._records(layout, chunks[places], numbers[places], hints)
             return samples_of(root, lambda leaf: records.values(leaf, self._leaves[leaf]), len(places))
 
         return by_group(self._layouts_of(chunks), read_alike)
 
-    def read_stacked(self, ids: Ints, columns: Columns = None) -> Any | None:
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
         chunks, numbers = self._locate(ids)
         layouts = self._layouts_of(chunks)
         if layouts[0] == _ARROW or (layouts != layouts[0]).any():
             return None
-        records = self._records(int(layouts[0]), chunks, numbers)
+        records = self._records(int(layouts[0]), chunks, numbers, hints)
         return stack_of(selected(self._root, columns), lambda leaf: records.stack(leaf, self._leaves[leaf]))
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
@@ -157,13 +158,13 @@ class LitDataReader(ForeignReader):
             self._layouts[chunks] = list(map(_layout_of, self._ranges.blobs(chunks)))
         return self._layouts[chunks].astype(np.int64)
 
-    def _records(self, layout: int, chunks: Ints, numbers: Ints) -> Records:
+    def _records(self, layout: int, chunks: Ints, numbers: Ints, hints: ReadHints) -> Records:
         if layout == _FRAMED:
             starts, stops = _framed_spans(self._ranges, chunks, numbers)
             sizes = stops - starts
         else:
-            starts, sizes = spans(self._ranges, chunks, numbers, self._counts[chunks])
-        content = self._ranges.read(chunks, starts, sizes)
+            starts, sizes = spans(self._ranges, chunks, numbers, self._counts[chunks], hints)
+        content = self._ranges.read(chunks, starts, sizes, hints)
 
         def url_of(place: int) -> str:
             return self._ranges.blob(int(chunks[place])).url

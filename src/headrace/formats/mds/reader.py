@@ -30,6 +30,7 @@ from headrace.formats.reader import Columns, Segment
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
 from headrace.storage.store import Store
 
@@ -110,23 +111,23 @@ class MdsReader(ForeignReader):
         self._schema_numbers = np.array([each.schema for each in shards], np.int64)
         self._ranges = RangeReader(len(shards), partial(_open_shard, store, cache, shards), cache)
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         shards, numbers = self._locate(ids)
 
         def read_alike(schema: int, places: Ints) -> list[Any]:
-            records = self._records(self._schemas[schema], shards[places], numbers[places])
+            records = self._records(self._schemas[schema], shards[places], numbers[places], hints)
             chosen = self._schemas[schema].chosen(columns)
             return as_dicts(list(chosen), [records.values(*each) for each in chosen.values()], len(places))
 
         return by_group(self._schema_numbers[shards], read_alike)
 
-    def read_stacked(self, ids: Ints, columns: Columns = None) -> Any | None:
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
         shards, numbers = self._locate(ids)
         schemas = self._schema_numbers[shards]
         if (schemas != schemas[0]).any():
             return None
         schema = self._schemas[schemas[0]]
-        records = self._records(schema, shards, numbers)
+        records = self._records(schema, shards, numbers, hints)
         return {name: records.stack(*each) for name, each in schema.chosen(columns).items()}
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
@@ -135,11 +136,11 @@ class MdsReader(ForeignReader):
         follow = follow_offsets if self._has_ranged_shards else None
         self._ranges.expect(shards, OFFSET_BYTES * (firsts + 1), OFFSET_BYTES * (counts + 1), follow)
 
-    def _records(self, schema: _Schema, shards: Ints, numbers: Ints) -> Records | LargeRecords:
-        starts, sizes = spans(self._ranges, shards, numbers, self._counts[shards])
+    def _records(self, schema: _Schema, shards: Ints, numbers: Ints, hints: ReadHints) -> Records | LargeRecords:
+        starts, sizes = spans(self._ranges, shards, numbers, self._counts[shards], hints)
         if self._is_in_place and sizes.sum() >= LARGE_BYTES * len(sizes):
             return LargeRecords(self._ranges, shards, starts, sizes, schema.sizes)
-        content = self._ranges.read(shards, starts, sizes)
+        content = self._ranges.read(shards, starts, sizes, hints)
         return Records(content, sizes, schema.sizes, lambda place: self._ranges.blob(int(shards[place])).url)
 
 

@@ -11,6 +11,7 @@ from headrace.formats.native.index import PADDING_BIT
 from headrace.formats.native.tokens import TokenColumn, Tokens, as_sample, describe_columns
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import spread
 
 
@@ -38,21 +39,21 @@ class BlockReader(Reader):
             Segment(count, each.nbytes, each.digest) for count, each in zip(counts, documents.segments, strict=True)
         ]
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
-        arrays = self._read(ids, columns).items()
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
+        arrays = self._read(ids, columns, hints).items()
         blocks = [as_sample({column: each[row].copy() for column, each in arrays}) for row in range(len(ids))]
         if not self._boundaries:
             return blocks
         kind = next(iter(arrays))[0].kind
-        marks = {TokenColumn(key, kind, "int64"): each for key, each in self._marks(ids).items()}.items()
+        marks = {TokenColumn(key, kind, "int64"): each for key, each in self._marks(ids, hints).items()}.items()
         return [
             with_marks(block, as_sample({column: each[row].copy() for column, each in marks}))
             for row, block in enumerate(blocks)
         ]
 
-    def read_stacked(self, ids: Ints, columns: Columns = None) -> Any:
-        blocks = as_sample(self._read(ids, columns), stacked=True)
-        return with_marks(blocks, self._marks(ids)) if self._boundaries else blocks
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any:
+        blocks = as_sample(self._read(ids, columns, hints), stacked=True)
+        return with_marks(blocks, self._marks(ids, hints)) if self._boundaries else blocks
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
         self._bodies.expect_tokens(starts * self._block_size, stops * self._block_size)
@@ -60,36 +61,38 @@ class BlockReader(Reader):
     def _pieces(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
         return cut_at_edges(self._bodies.token_edges, ids * self._block_size, (ids + 1) * self._block_size)
 
-    def _marks(self, ids: Ints) -> dict[str, Ints]:
+    def _marks(self, ids: Ints, hints: ReadHints) -> dict[str, Ints]:
         chunks, starts, counts = self._pieces(ids)
-        first, stop = np.split(self._documents_before(np.tile(chunks, 2), np.concatenate([starts, starts + counts])), 2)
+        first, stop = np.split(
+            self._documents_before(np.tile(chunks, 2), np.concatenate([starts, starts + counts]), hints), 2
+        )
         pieces, within = spread(stop - first)
-        _, begins, ends = self._bodies.locate(first[pieces] + within)
+        _, begins, ends = self._bodies.locate(first[pieces] + within, hints)
         places = (counts.cumsum() - counts - starts)[pieces] + (begins & ~PADDING_BIT)
         return document_marks(len(ids), self._block_size, places, places[ends >= PADDING_BIT])
 
-    def _documents_before(self, chunks: Ints, tokens: Ints) -> Ints:
+    def _documents_before(self, chunks: Ints, tokens: Ints, hints: ReadHints) -> Ints:
         """The first document of each chunk that begins at or after a token. It searches the offsets where they lie."""
         low, high = self._bodies.sample_edges[chunks], self._bodies.sample_edges[chunks + 1]
         while len(open_ := np.flatnonzero(low < high)):
             middle = (low[open_] + high[open_]) // 2
-            before = self._bodies.locate(middle)[1] & ~PADDING_BIT < tokens[open_]
+            before = self._bodies.locate(middle, hints)[1] & ~PADDING_BIT < tokens[open_]
             low[open_[before]], high[open_[~before]] = middle[before] + 1, middle[~before]
         return low
 
-    def _read(self, ids: Ints, columns: Columns) -> dict[TokenColumn, Tokens]:
+    def _read(self, ids: Ints, columns: Columns, hints: ReadHints) -> dict[TokenColumn, Tokens]:
         chunks, starts, counts = self._pieces(ids)
         groups = self._bodies.by_encoding(chunks)
         arrays: dict[TokenColumn, Tokens] = {}
         for encoding, places in groups:
             assert encoding is not None
             if len(groups) == 1:
-                arrays = encoding.widen(self._bodies.read(chunks, starts, counts), columns)
+                arrays = encoding.widen(self._bodies.read(chunks, starts, counts, hints), columns)
                 break
             # Chunks are narrowed one by one, so a batch can meet several widths.
             pieces, within = spread(counts[places])
             targets = (counts.cumsum() - counts)[places][pieces] + within
-            content = self._bodies.read(chunks[places], starts[places], counts[places])
+            content = self._bodies.read(chunks[places], starts[places], counts[places], hints)
             for column, tokens in encoding.widen(content, columns).items():
                 arrays.setdefault(column, np.empty(counts.sum(), column.dtype))[targets] = tokens
         return {column: tokens.reshape(len(ids), self._block_size) for column, tokens in arrays.items()}

@@ -12,6 +12,7 @@ from headrace.formats.native.tokens import TokenEncoding
 from headrace.formats.reader import ReadOptions
 from headrace.order import Ints
 from headrace.storage.cache.cache import Cache, open_cache
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader, spread
 from headrace.storage.store import Store
 from headrace.system.gather import Bytes
@@ -43,11 +44,13 @@ class ChunkBodies:
     def chunk(self, number: int) -> Chunk:
         return self._ranges.blob(number)
 
-    def locate(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
+    def locate(self, ids: Ints, hints: ReadHints = NO_HINTS) -> tuple[Ints, Ints, Ints]:
         """Each sample's chunk, and the items at which it starts and stops."""
         chunks = self.sample_edges.searchsorted(ids, "right") - 1
         at = self._offsets_at[chunks] + _OFFSET_BYTES * (ids - self.sample_edges[chunks])
-        offsets = self._ranges.read(chunks, at, np.full(len(ids), 2 * _OFFSET_BYTES)).view("<u4").astype(np.int64)
+        offsets = (
+            self._ranges.read(chunks, at, np.full(len(ids), 2 * _OFFSET_BYTES), hints).view("<u4").astype(np.int64)
+        )
         return chunks, offsets[0::2], offsets[1::2]
 
     def offsets(self, chunk: int) -> Ints:
@@ -55,9 +58,9 @@ class ChunkBodies:
         size = _OFFSET_BYTES * (np.diff(self.sample_edges[chunk : chunk + 2]) + 1)
         return self._ranges.read(np.array([chunk]), self._offsets_at[[chunk]], size).view("<u4").astype(np.int64)
 
-    def read(self, chunks: Ints, starts: Ints, counts: Ints) -> Bytes:
+    def read(self, chunks: Ints, starts: Ints, counts: Ints, hints: ReadHints = NO_HINTS) -> Bytes:
         item_bytes = self._item_bytes[chunks]
-        return self._ranges.read(chunks, starts * item_bytes, counts * item_bytes)
+        return self._ranges.read(chunks, starts * item_bytes, counts * item_bytes, hints)
 
     def by_encoding(self, chunks: Ints) -> list[tuple[TokenEncoding | None, Ints]]:
         """The encodings of these chunks (None for records), each with the places in `chunks` that have it."""

@@ -26,7 +26,7 @@ FRAME_BYTES = 1 << 16
 
 _MAGIC = b"HRCHUNK\0"
 _START = struct.Struct("<8sII")
-_HEAD_PATIENCE_SECONDS = 10
+_HEAD_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ class Chunk(Blob):
         self.url, self.key, self.size = store.url_of(info.name), f"native-{info.head_hash:016x}", info.body_bytes
         path = store.fast_path(info.name)
         fetch = partial(self._read, 0, info.head_bytes, partial(self._checked_head, info.head_hash))
-        head = fetch() if path or not cache else cache.get(f"{self.key}-head", fetch, patience=_HEAD_PATIENCE_SECONDS)
+        head = fetch() if path or not cache else cache.get(f"{self.key}-head", fetch, timeout=_HEAD_TIMEOUT_SECONDS)
         try:
             hashes_at = _START.size + _START.unpack_from(head)[2]
             self.notes: dict[str, Any] = json.loads(head[_START.size : hashes_at])

@@ -13,6 +13,7 @@ from headrace.formats.native.layouts import Layout, layout_hashes, parse_layout
 from headrace.formats.native.tokens import TokenEncoding, as_sample
 from headrace.formats.reader import Columns, Reader, ReadOptions
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.store import Store
 from headrace.system.gather import Bytes
 
@@ -30,25 +31,25 @@ class NativeReader(Reader):
         self._layouts: dict[int, Layout] = {}
         self.store = store
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
-        chunks, starts, stops = self._locate(ids)
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
+        chunks, starts, stops = self._locate(ids, hints)
         samples: list[Any] = [None] * len(ids)
         for encoding, places in self._bodies.by_encoding(chunks):
             read = self._read_records if encoding is None else partial(self._read_documents, encoding)
-            group = read(chunks[places], starts[places], stops[places], columns)
+            group = read(chunks[places], starts[places], stops[places], columns, hints)
             if len(group) == len(ids):
                 return group
             for place, sample in zip(places.tolist(), group, strict=True):
                 samples[place] = sample
         return samples
 
-    def read_stacked(self, ids: Ints, columns: Columns = None) -> Any | None:
-        chunks, starts, stops = self._locate(ids)
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
+        chunks, starts, stops = self._locate(ids, hints)
         (encoding, _), *others = self._bodies.by_encoding(chunks)
         sizes = stops - starts
         if others or (encoding is not None and (sizes != sizes[0]).any()):
             return None
-        content = self._bodies.read(chunks, starts, sizes)
+        content = self._bodies.read(chunks, starts, sizes, hints)
         if encoding is not None:
             arrays = encoding.widen(content, columns).items()
             return as_sample({column: each.reshape(len(ids), sizes[0]) for column, each in arrays}, stacked=True)
@@ -70,22 +71,22 @@ class NativeReader(Reader):
             )
         return BlockReader(self, self._bodies, block_size, boundaries=boundaries)
 
-    def _locate(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
-        chunks, starts, stops = self._bodies.locate(ids)
+    def _locate(self, ids: Ints, hints: ReadHints) -> tuple[Ints, Ints, Ints]:
+        chunks, starts, stops = self._bodies.locate(ids, hints)
         if self.packed_block_size:
             return chunks, starts & ~PADDING_BIT, stops & ~PADDING_BIT
         return chunks, starts, stops
 
     def _read_documents(
-        self, encoding: TokenEncoding, chunks: Ints, starts: Ints, stops: Ints, columns: Columns
+        self, encoding: TokenEncoding, chunks: Ints, starts: Ints, stops: Ints, columns: Columns, hints: ReadHints
     ) -> list[Any]:
-        arrays = encoding.widen(self._bodies.read(chunks, starts, stops - starts), columns).items()
+        arrays = encoding.widen(self._bodies.read(chunks, starts, stops - starts, hints), columns).items()
         edges = [0, *(stops - starts).cumsum().tolist()]
         return [as_sample({column: each[a:b].copy() for column, each in arrays}) for a, b in pairwise(edges)]
 
-    def _read_records(self, chunks: Ints, starts: Ints, stops: Ints, columns: Columns) -> list[Any]:
+    def _read_records(self, chunks: Ints, starts: Ints, stops: Ints, columns: Columns, hints: ReadHints) -> list[Any]:
         sizes = stops - starts
-        content = self._bodies.read(chunks, starts, sizes)
+        content = self._bodies.read(chunks, starts, sizes, hints)
         stops = sizes.cumsum()
         starts = stops - sizes
         samples: list[Any] = [None] * len(chunks)

@@ -23,6 +23,7 @@ from headrace.formats.common.files import Derived, File
 from headrace.formats.common.records import as_dicts
 from headrace.formats.reader import Columns
 from headrace.order import Ints
+from headrace.storage.hints import ReadHints
 from headrace.storage.ranges import RangeReader
 
 CELL_BYTES = 8
@@ -61,7 +62,9 @@ class Cells(Derived):
         super().__init__(file, what, self.table_at + CELL_BYTES * self.rows * len(columns) + len(head) + 4, produce)
 
 
-def read_rows(ranges: RangeReader[Cells], units: Ints, rows: Ints, columns: Columns) -> list[dict[str, Any]]:
+def read_rows(
+    ranges: RangeReader[Cells], units: Ints, rows: Ints, columns: Columns, hints: ReadHints
+) -> list[dict[str, Any]]:
     blobs = ranges.blobs(units)
     schemas: dict[Any, int] = {}
     numbers = np.array([schemas.setdefault(blob.columns, len(schemas)) for blob in blobs], np.int64)
@@ -72,8 +75,10 @@ def read_rows(ranges: RangeReader[Cells], units: Ints, rows: Ints, columns: Colu
         numbered = {name: number for number, (name, _, _) in enumerate(stored)}
         chosen = {name: numbered[name] for name in columns or numbered if name in numbered}
         at = tables_at[places] + CELL_BYTES * len(stored) * rows[places]
-        cells = numbers_at(ranges, units[places], at, "<u4", 2 * len(stored)).reshape(len(places), len(stored), 2)
-        decoded = [_values(ranges, units[places], *cells[:, each].T, *stored[each][1:]) for each in chosen.values()]
+        cells = numbers_at(ranges, units[places], at, "<u4", 2 * len(stored), hints).reshape(
+            len(places), len(stored), 2
+        )
+        decoded = [_values(ranges, units[places], cells[:, each], stored[each], hints) for each in chosen.values()]
         return as_dicts(list(chosen), decoded, len(places))
 
     return by_group(numbers, read_alike)
@@ -90,10 +95,13 @@ def is_list(arrow: Any, kind: Any) -> bool:
     return bool(arrow.types.is_list(kind) or arrow.types.is_large_list(kind) or arrow.types.is_fixed_size_list(kind))
 
 
-def _values(ranges: RangeReader[Cells], units: Ints, starts: Ints, sizes: Ints, kind: str, dtype: str) -> list[Any]:
+def _values(
+    ranges: RangeReader[Cells], units: Ints, cells: Ints, column: tuple[str, str, str], hints: ReadHints
+) -> list[Any]:
+    (starts, sizes), (_, kind, dtype) = cells.T, column
     nulls = sizes == _NULL
     sizes = np.where(nulls, 0, sizes)
-    content = ranges.read(units, starts, sizes)
+    content = ranges.read(units, starts, sizes, hints)
     if kind == "number" and not nulls.any():
         return content.view(dtype).tolist()  # type: ignore[no-any-return]
     data, decode = content.data, partial(_DECODERS[kind], dtype)

@@ -27,6 +27,7 @@ from headrace.formats.parquet.counts import value_counts
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams, one_dtype
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
 
 _MAGIC = b"PAR1"
@@ -66,8 +67,8 @@ class ParquetReader(ForeignReader):
         self._summaries = summaries
         self._ranges: dict[Columns, RangeReader[Cells]] = {}
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
-        samples = read_rows(self._ranges_of(columns), *self._locate(ids), columns)
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
+        samples = read_rows(self._ranges_of(columns), *self._locate(ids), columns, hints)
         return [_with_images(self._images, sample) for sample in samples] if self._images else samples
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:

@@ -17,6 +17,7 @@ from headrace.formats.common.boundaries import document_marks, with_marks
 from headrace.formats.common.tensors import to_tensor
 from headrace.formats.reader import Columns, Reader
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader, spread
 
 
@@ -75,18 +76,18 @@ class Blocks(ForeignReader):
         self._streams, self._block_size = streams, block_size
         self._documents = streams.documents if boundaries else None
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
-        stack = self.read_stacked(ids, columns)
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
+        stack = self.read_stacked(ids, columns, hints)
         if isinstance(stack, dict):
             return [{key: self._own(rows[row]) for key, rows in stack.items()} for row in range(len(ids))]
         return [self._own(row) for row in stack]
 
-    def read_stacked(self, ids: Ints, columns: Columns = None) -> Any:
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any:
         streams, numbers = self._locate(ids)
         firsts, arrays = numbers * self._block_size, {}
         for key, (dtype, starts) in self._streams.columns.items():
             sizes = np.full(len(ids), self._block_size * dtype.itemsize)
-            content = self._streams.ranges.read(streams, starts[streams] + firsts * dtype.itemsize, sizes)
+            content = self._streams.ranges.read(streams, starts[streams] + firsts * dtype.itemsize, sizes, hints)
             arrays[key] = content.view(dtype).astype(dtype.newbyteorder("=")).reshape(len(ids), self._block_size)
         tokens = arrays.get(None, arrays)
         return with_marks(tokens, self._marks(self._documents, streams, firsts)) if self._documents else tokens

@@ -19,6 +19,7 @@ from headrace.formats.common.files import File, scan, stored_file
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Streams, one_dtype
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
 
 _NPY_MAGIC = b"\x93NUMPY"
@@ -61,14 +62,14 @@ class FlatReader(ForeignReader):
         self.holds_tokens = self._dtype.kind in "iu" and len(self._row) <= 1
         self._ranges = RangeReader(len(files), partial(stored_file, files), files[0].cache)
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         if not self._row:
             raise HeadraceError(
                 f"{self.url} holds tokens end to end, with no samples. Pass item_loader=TokensLoader(block_size)."
             )
         files, numbers = self._locate(ids)
         starts, sizes = self._spans(files, numbers, np.ones_like(ids))
-        items = self._ranges.read(files, starts, sizes).view(self._dtype)
+        items = self._ranges.read(files, starts, sizes, hints).view(self._dtype)
         edges, native = edges_of(sizes // self._dtype.itemsize).tolist(), self._dtype.newbyteorder("=")
         return [items[a:b].astype(native).reshape(-1, *self._row[1:]) for a, b in pairwise(edges)]
 

@@ -19,6 +19,7 @@ from headrace.formats.common.look_ahead import LookAhead, Spans
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams, one_dtype
 from headrace.order import Ints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
 
 _HEAD = struct.Struct("<9sQBQQ")
@@ -49,10 +50,10 @@ class MegatronReader(ForeignReader):
         self._tokens = RangeReader(len(bins), partial(stored_file, bins), bins[0].cache)
         self._look_ahead = LookAhead(self._index, self._tokens)
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         pairs, numbers = self._locate(ids)
-        lengths = numbers_at(self._index, pairs, _HEAD.size + 4 * numbers, "<i4")[:, 0]
-        tokens = self._tokens.read(pairs, self._starts(pairs, numbers), lengths * self._dtype.itemsize)
+        lengths = numbers_at(self._index, pairs, _HEAD.size + 4 * numbers, "<i4", hints=hints)[:, 0]
+        tokens = self._tokens.read(pairs, self._starts(pairs, numbers, hints), lengths * self._dtype.itemsize, hints)
         return [tokens.view(self._dtype)[a:b].copy() for a, b in pairwise(edges_of(lengths).tolist())]
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
@@ -78,9 +79,9 @@ class MegatronReader(ForeignReader):
         length = numbers_at(index, pairs, _HEAD.size + 4 * (firsts + counts - 1), "<i4")[:, 0]
         return pairs, first, last - first + length * self._dtype.itemsize
 
-    def _starts(self, pairs: Ints, numbers: Ints) -> Ints:
+    def _starts(self, pairs: Ints, numbers: Ints, hints: ReadHints = NO_HINTS) -> Ints:
         at = _HEAD.size + 4 * self._sequences[pairs] + 8 * numbers
-        return numbers_at(self._index, pairs, at, "<i8")[:, 0]
+        return numbers_at(self._index, pairs, at, "<i8", hints=hints)[:, 0]
 
     def _document_starts(self, pairs: Ints, numbers: Ints) -> Ints:
         counts = self._sequences[pairs]

@@ -24,6 +24,7 @@ from headrace.formats.reader import Columns, Segment
 from headrace.formats.webdataset import tar
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
 
 _KEY = "__key__"
@@ -53,10 +54,10 @@ class WebDatasetReader(ForeignReader):
         self._archives = RangeReader(len(shards), partial(_open_archive, shards), files[0].cache)
         self._look_ahead = LookAhead(self._tables, self._archives)
 
-    def read(self, ids: Ints, columns: Columns = None) -> list[Any]:
+    def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         shards, numbers = self._locate(ids)
-        starts, stops = numbers_at(self._tables, shards, _ROW_BYTES * numbers, "<i8", 2).T
-        content = self._archives.read(shards, starts, stops - starts).data
+        starts, stops = numbers_at(self._tables, shards, _ROW_BYTES * numbers, "<i8", 2, hints).T
+        content = self._archives.read(shards, starts, stops - starts, hints).data
         spans = zip(shards.tolist(), pairwise(edges_of(stops - starts).tolist()), strict=True)
         return [self._sample(self._shards[shard].file.url, content[a:b], columns) for shard, (a, b) in spans]
 

@@ -13,7 +13,6 @@ from headrace.loading.making.collation import batches_from_stack, collate, with_
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Ticket
 from headrace.order.streams import Draws
-from headrace.storage.cache.frames import hurried
 from headrace.system.meter import meter
 
 Collate = Callable[[list[Any]], Any]
@@ -33,7 +32,7 @@ class Job(NamedTuple):
     sizes: list[int]
     labels: list[tuple[int, int, int]]
     """Each ticket's `real`, `step` and `part`."""
-    hurried: bool = False
+    urgent: bool = False
     """Whether the training loop is idle until this job is done."""
 
     @staticmethod
@@ -76,13 +75,9 @@ class BatchMaker:
 
     def __call__(self, job: Job) -> Made:
         replaced: list[str] = []
-        before = hurried.set(job.hurried)
-        try:
-            with meter.timing("transform" if self.runs_user_code else "decode"):
-                batches = self._batches(job, replaced)
-                batches = list(batches) if self.is_handed_over else batches
-        finally:
-            hurried.reset(before)
+        with meter.timing("transform" if self.runs_user_code else "decode"):
+            batches = self._batches(job, replaced)
+            batches = list(batches) if self.is_handed_over else batches
         return Made(batches, replaced, meter.take_seconds(), {})
 
     def whole(self, draws: Draws, step: int) -> Any:
@@ -93,21 +88,21 @@ class BatchMaker:
     def _batches(self, job: Job, replaced: list[str]) -> Iterable[Any]:
         batches: Iterable[Any]
         rows = [slice(*edges) for edges in pairwise(accumulate(job.sizes, initial=0))]
-        if (stack := self._stacked(job.draws)) is not None:
+        if (stack := self._stacked(job)) is not None:
             batches = batches_from_stack(stack, rows, copies=len(rows) > 1 and not self.is_handed_over)
         else:
             batches = [
-                self._collated(self._fetcher.samples(job.draws[:, each], replaced), step, part)
+                self._collated(self._fetcher.samples(job.draws[:, each], replaced, urgent=job.urgent), step, part)
                 for each, (_, step, part) in zip(rows, job.labels, strict=True)
             ]
         if self._masks:
             batches = map(with_mask, batches, [real for real, _, _ in job.labels], job.sizes)
         return batches
 
-    def _stacked(self, draws: Draws) -> Any | None:
+    def _stacked(self, job: Job) -> Any | None:
         if not self._stacks or not self._stacking_credit:
             return None
-        stack = self._fetcher.stacked(draws)
+        stack = self._fetcher.stacked(job.draws, urgent=job.urgent)
         self._stacking_credit += -1 if stack is None else 1
         return stack
 

@@ -89,11 +89,11 @@ class Pipeline:
         while workers.has_room and (self._crosses_epochs or not (in_flight and in_flight[-1][-1].ends_epoch)):
             in_flight.append(next(self._groups))
             workers.send(job := self._job(in_flight[-1]))
-            if job.hurried:
+            if job.urgent:
                 workers.wait(_IDLE_WORKERS_SECONDS)
 
     def _job(self, tickets: list[Ticket]) -> Job:
-        job, self._hurries = Job.of(tickets)._replace(hurried=self._hurries), False
+        job, self._hurries = Job.of(tickets)._replace(urgent=self._hurries), False
         self._horizon.advance(job.draws.shape[1])
         return job
 

@@ -37,7 +37,7 @@ Span = tuple[int, int]
 
 # A large file's extents are spread over folders, so that finding one lists only a few names.
 _BYTES_PER_FOLDER = 1 << 26
-_PRODUCER_PATIENCE_SECONDS = 600
+_PRODUCER_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class Cache:
     def __reduce__(self) -> tuple[Any, ...]:
         return _cache_at, self._arguments
 
-    def get(self, key: str, produce: Callable[[], bytes], *, patience: float = _PRODUCER_PATIENCE_SECONDS) -> bytes:
-        """The bytes that `key` names. One process of the node produces them, and the others wait up to `patience`.
+    def get(self, key: str, produce: Callable[[], bytes], *, timeout: float = _PRODUCER_TIMEOUT_SECONDS) -> bytes:
+        """The bytes that `key` names. One process of the node produces them, and the others wait up to `timeout`.
 
         They are kept as a `Blob` of one frame with this key would be, so such a blob can read parts of them.
         """
@@ -84,7 +84,7 @@ class Cache:
         with suppress(OSError), self.space.exclusive():
             if not self._list(extent.folder):
                 self._promise(extent, 0, time.time_ns())
-        content = self.fill(extent, produce, None, patience)
+        content = self.fill(extent, produce, None, timeout)
         if content is None and (content := self._read_whole(extent)) is not None:
             return content
         content = produce() if content is None else content
@@ -115,12 +115,12 @@ class Cache:
         return None
 
     def fill(
-        self, extent: Extent, produce: Callable[[], bytes], frame_bytes: int | None, patience: float
+        self, extent: Extent, produce: Callable[[], bytes], frame_bytes: int | None, timeout: float
     ) -> bytes | None:
         """Keep a promise, and return its content. None if it is gone, or someone else kept it or is still at it."""
         with ExitStack() as stack:
             try:
-                descriptor = stack.enter_context(locked(extent.promise, os.O_RDWR, patience))
+                descriptor = stack.enter_context(locked(extent.promise, os.O_RDWR, timeout))
             except OSError:
                 return None
             if descriptor is None or not _is_at(descriptor, extent.promise):

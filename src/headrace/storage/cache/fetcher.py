@@ -193,7 +193,7 @@ class Fetcher:
         still_wanted.set(self._is_wanted)
         try:
             if not self._stopped:
-                self._cache.fill(extent, partial(load, blob, extent.first, extent.stop), blob.frame_bytes, patience=0)
+                self._cache.fill(extent, partial(load, blob, extent.first, extent.stop), blob.frame_bytes, timeout=0)
         finally:
             self._queued.discard(extent)
         if self._cache.space.trouble and self._cache.needed():

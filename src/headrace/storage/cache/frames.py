@@ -4,7 +4,6 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +14,7 @@ from headrace.errors import HeadraceError
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import HASH_BYTES, Cache, Extent, Span, stored_bytes
 from headrace.storage.cache.space import disk_cost
+from headrace.storage.hints import ReadHints
 from headrace.storage.store import DamagedFileError
 from headrace.system.gather import HeldBytes, MappedFile, Region, UnreadableRangeError, each_range, gather
 from headrace.system.meter import meter
@@ -24,18 +24,12 @@ Frame = tuple[int, int]
 """A blob's number, and the number of a frame in it."""
 
 # After this long, plus a second for each megabyte, a reader stops waiting for another's download and makes its own.
-_WAITER_PATIENCE_SECONDS = 10
+_WAIT_TIMEOUT_SECONDS = 10
 _MAX_HELD_BYTES = 1 << 29
 _GROUPS_IN_A_CACHE = 2048
 _FEWEST_HELD_PIECES = 16
-# What is fetched in a hurry is fetched again for the cache, so it must be little.
-_LONGEST_HURRIED_BYTES = 1 << 19
-
-neighbourhood: ContextVar[int] = ContextVar("neighbourhood", default=0)
-"""How many bytes around a missing frame the caller will want too. A file and a request for each frame cost ten times
-as much as for a megabyte."""
-hurried: ContextVar[bool] = ContextVar("hurried", default=False)
-"""Whether the caller has nothing else to do. It then fetches a few frames for itself, and waits for no megabytes."""
+# What an urgent read fetches is fetched again for the cache, so it must be little.
+_LONGEST_URGENT_BYTES = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +58,9 @@ class CachedFrames:
     def holds_too_much(self) -> bool:
         return self._held_bytes > _MAX_HELD_BYTES and self._held_count > _FEWEST_HELD_PIECES
 
-    def addresses(self, frames: list[Frame], *, in_memory: bool) -> list[int]:
+    def addresses(self, frames: list[Frame], hints: ReadHints, *, in_memory: bool) -> list[int]:
         """Where each of these sorted frames is, verified. Raises `UnreadableRangeError` if the cache has lost one."""
-        self._bring([frame for frame in frames if frame not in self._piece_of], in_memory)
+        self._bring([frame for frame in frames if frame not in self._piece_of], hints, in_memory)
         pieces = [self._piece_of[frame] for frame in frames]
         addresses = [
             piece.region.address + (frame - piece.first) * self._blobs[number].frame_bytes
@@ -107,19 +101,19 @@ class CachedFrames:
         if damaged:
             raise UnreadableRangeError(0)
 
-    def _bring(self, frames: list[Frame], in_memory: bool) -> None:
+    def _bring(self, frames: list[Frame], hints: ReadHints, in_memory: bool) -> None:
         by_blob: dict[int, list[int]] = {}
         for number, frame in frames:
             by_blob.setdefault(number, []).append(frame)
         stamp = time.time_ns()
         # A small cache has no room for guesses.
-        group_bytes = min(neighbourhood.get(), self._cache.space.limit // _GROUPS_IN_A_CACHE) if frames else 0
+        group_bytes = min(hints.read_around, self._cache.space.limit // _GROUPS_IN_A_CACHE) if frames else 0
         pieces: list[_Piece] = []
         absent, absent_bytes = [], 0
         for number, wanted in by_blob.items():
             blob = self._blobs[number]
-            if in_memory or hurried.get():
-                held = wanted if in_memory else self._worth_hurrying(blob, wanted)
+            if in_memory or hints.urgent:
+                held = wanted if in_memory else self._short_and_missing(blob, wanted)
                 absent += [partial(self._hold, number, [span]) for span in _spans(held)]
                 absent_bytes += len(held) * blob.frame_bytes
                 wanted = sorted({*wanted} - {*held})
@@ -144,8 +138,8 @@ class CachedFrames:
             if self._cache.space.trouble or sum(map(disk_cost, sizes)) > self._cache.space.limit:
                 self._cache.warn_reader(max(sizes))
 
-    def _worth_hurrying(self, blob: Blob, frames: list[int]) -> list[int]:
-        short = [span for span in _spans(frames) if blob.bytes_in(*span) <= _LONGEST_HURRIED_BYTES]
+    def _short_and_missing(self, blob: Blob, frames: list[int]) -> list[int]:
+        short = [span for span in _spans(frames) if blob.bytes_in(*span) <= _LONGEST_URGENT_BYTES]
         cached = self._cache.whole(blob, short)
         candidates = (frame for span in short for frame in range(*span))
         return [frame for frame in candidates if not any(each.first <= frame < each.stop for each in cached)]
@@ -161,10 +155,10 @@ class CachedFrames:
 
     def _fetch(self, number: int, extent: Extent, wanted: list[Span]) -> list[_Piece]:
         blob = self._blobs[number]
-        patience = _WAITER_PATIENCE_SECONDS + stored_bytes(blob, extent) / 1e6
+        timeout = _WAIT_TIMEOUT_SECONDS + stored_bytes(blob, extent) / 1e6
         try:
             content = self._cache.fill(
-                extent, partial(load, blob, extent.first, extent.stop), blob.frame_bytes, patience
+                extent, partial(load, blob, extent.first, extent.stop), blob.frame_bytes, timeout
             )
         except DamagedFileError:
             if wanted == [(extent.first, extent.stop)]:

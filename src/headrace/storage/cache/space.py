@@ -27,7 +27,7 @@ ENTRY_NAME = re.compile(r"(\d{1,18})-(\d{1,18})(\.part)?")
 _FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
 _LEDGER = struct.Struct("<q36s")
 _BLOCK_BYTES = 4096
-_LOCK_PATIENCE_SECONDS = 60
+_LOCK_TIMEOUT_SECONDS = 60
 _SECONDS_BEFORE_TRYING_AGAIN = 120
 _MAX_VICTIMS = 50_000
 
@@ -126,9 +126,9 @@ class Space:
         return room if time.monotonic() < until else self._limit or 0
 
     def _lock_ledger(self, stack: ExitStack) -> int:
-        if self._turn.acquire(timeout=_LOCK_PATIENCE_SECONDS):
+        if self._turn.acquire(timeout=_LOCK_TIMEOUT_SECONDS):
             stack.callback(self._turn.release)
-            lock = partial(locked, f"{self.root}/ledger", os.O_RDWR | os.O_CREAT, _LOCK_PATIENCE_SECONDS)
+            lock = partial(locked, f"{self.root}/ledger", os.O_RDWR | os.O_CREAT, _LOCK_TIMEOUT_SECONDS)
             try:
                 ledger = stack.enter_context(lock())
             except FileNotFoundError:
@@ -136,7 +136,7 @@ class Space:
                 ledger = stack.enter_context(lock())
             if ledger is not None:
                 return ledger
-        raise OSError(errno.ETIMEDOUT, f"another process has kept it locked for {_LOCK_PATIENCE_SECONDS} s")
+        raise OSError(errno.ETIMEDOUT, f"another process has kept it locked for {_LOCK_TIMEOUT_SECONDS} s")
 
     def _read_ledger(self) -> None:
         data = os.pread(self._ledger, _LEDGER.size, 0)

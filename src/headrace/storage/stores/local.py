@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.storage.store import FileInfo, MissingFileError, Store
 from headrace.storage.stores.direct import write_directly
 
-_LOCK_PATIENCE_SECONDS = 60
+_LOCK_TIMEOUT_SECONDS = 60
 
 
 class LocalStore(Store):
@@ -114,7 +114,7 @@ def explained(action: str, path: Path) -> Iterator[None]:
 def _locked(folder: Path) -> Iterator[int]:
     """Lock the folder itself: that needs no lock file, and the kernel lets go when a process is killed."""
     descriptor = os.open(folder, os.O_RDONLY)
-    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     try:
         while True:
             try:
@@ -122,7 +122,7 @@ def _locked(folder: Path) -> Iterator[int]:
             except BlockingIOError:
                 if time.monotonic() > deadline:
                     raise HeadraceError(
-                        f"Another writer has held the lock on {folder} for {_LOCK_PATIENCE_SECONDS} s. "
+                        f"Another writer has held the lock on {folder} for {_LOCK_TIMEOUT_SECONDS} s. "
                         "Stop that process and try again."
                     ) from None
                 time.sleep(0.01)

@@ -1,0 +1,15 @@
+"""What a caller knows about a read that can make it cheaper. Hints never change what is read."""
+
+from typing import NamedTuple
+
+
+class ReadHints(NamedTuple):
+    read_around: int = 0
+    """How many bytes around a missing frame will be wanted too. A file and a request for each frame cost ten times as
+    much as for a megabyte."""
+    urgent: bool = False
+    """Whether the caller is idle until the read is done. It then fetches only its own frames, into memory, and does
+    not wait for the megabytes around them."""
+
+
+NO_HINTS = ReadHints()
