@@ -16,7 +16,7 @@ from headrace.arguments import whole_number
 from headrace.compat.litdata.names import missing_attribute
 from headrace.datasets.fetch_ahead import Horizon
 from headrace.datasets.planning import Plan
-from headrace.datasets.samples import Fetcher, ReplacementCount
+from headrace.datasets.samples import ReplacementCount, SampleMaker
 from headrace.datasets.sources import Catalog, IndexedSource, Preferences
 from headrace.errors import HeadraceError, warn
 from headrace.order import Ints
@@ -51,7 +51,7 @@ class CatalogDataset(IterableDataset[Any]):
         self._headrace_shared.set_epoch(whole_number("epoch", epoch, least=0))
 
     def __iter__(self) -> Iterator[Any]:
-        # A DataLoader tells its dataset nothing, but its fetcher, which calls us, has `drop_last` as an argument.
+        # A DataLoader tells its dataset nothing, but its maker, which calls us, has `drop_last` as an argument.
         caller = sys._getframe(1)
         loader_drops = caller.f_globals.get("__name__") == "torch.utils.data._utils.fetch" and bool(
             caller.f_locals.get("drop_last")
@@ -92,7 +92,7 @@ def catalog_of(dataset: Any) -> Catalog:
 
 def _own_samples(plan: Plan, topology: Topology, epoch: int) -> Iterator[Any]:
     catalog, stream = plan.catalog, plan.stream(plan.fresh_tracks())
-    fetcher, replacements = Fetcher(catalog, stream), ReplacementCount()
+    maker, replacements = SampleMaker(catalog, stream), ReplacementCount()
     largest = max(source.sample_bytes for source in catalog.sources)
     at_once = int(np.clip(_BYTES_READ_AT_ONCE // max(largest, 1), 1, _SAMPLES_READ_AT_ONCE))
 
@@ -105,7 +105,7 @@ def _own_samples(plan: Plan, topology: Topology, epoch: int) -> Iterator[Any]:
     for draws in batches():
         replaced: list[str] = []
         horizon.advance(draws.shape[1])
-        samples = fetcher.samples(draws, replaced)
+        samples = maker.samples(draws, replaced)
         replacements.add(len(samples), replaced)
         yield from samples
 

@@ -28,7 +28,7 @@ class SampleError(HeadraceError):
     """One sample could not be decoded or transformed."""
 
 
-class Fetcher:
+class SampleMaker:
     def __init__(self, catalog: Catalog, stream: Stream) -> None:
         self.catalog = catalog
         self._read_around = dict(

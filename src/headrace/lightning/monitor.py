@@ -59,12 +59,12 @@ class DataMonitorBase:
 
     def _follow(self, loader: Any) -> bool:
         # Through the wrappers of XLA and of `on(fabric)`.
-        while not hasattr(loader, "_account") and hasattr(loader, "_loader"):
+        while not hasattr(loader, "_statistics") and hasattr(loader, "_loader"):
             loader = loader._loader
-        if not hasattr(loader, "_account"):
+        if not hasattr(loader, "_statistics"):
             self._gauge = None
         elif self._gauge is None or self._gauge.cursor is not loader._cursor:
-            earlier, self._gauge = self._gauge, Gauge(loader._cursor, loader._account)
+            earlier, self._gauge = self._gauge, Gauge(loader._cursor, loader._statistics)
             self._gauge.bottleneck = earlier.bottleneck if earlier else None
         self._idle_since = time.perf_counter()
         return self._gauge is not None

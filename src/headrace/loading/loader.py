@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from headrace.arguments import optional_number, whole_number
@@ -49,6 +50,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
         num_workers: The processes that make batches. They have no effect on what the batches hold.
         topology: The ranks to deal to, if not those that are detected.
         timeout: The seconds to wait for a worker. 0 means half an hour.
+        generator: Its initial seed stands in for `seed`, on one rank.
+        in_order: Batches come in order either way.
 
     The other arguments are `DataLoader`'s.
     """
@@ -76,15 +79,19 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        generator: None = None,
+        generator: torch.Generator | None = None,
         sampler: None = None,
         batch_sampler: None = None,
     ) -> None:
-        if any(each is not None for each in (sampler, batch_sampler, generator)) or not in_order:
+        if sampler is not None or batch_sampler is not None:
             raise HeadraceError(
-                "StreamingDataLoader chooses the order itself, so it takes no sampler, batch_sampler, generator or "
-                "in_order=False. Use shuffle= and seed=, or dataset.select(indices) for a subset."
+                "StreamingDataLoader chooses the order itself, so it takes no sampler or batch_sampler. Use shuffle= "
+                "and seed=, or dataset.select(indices) for a subset."
             )
+        if generator is not None:
+            if not isinstance(generator, torch.Generator) or seed not in (None, generator.initial_seed()):
+                raise HeadraceError("generator must be a torch.Generator, whose seed stands in for seed=. Give one.")
+            seed = generator.initial_seed()
         if pad_last and drop_last:
             raise HeadraceError("pad_last fills the last step up, and drop_last leaves it out. Choose one.")
         if not isinstance(timeout, int | float) or not timeout >= 0:
@@ -112,6 +119,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
             prefetch_factor=optional_number("prefetch_factor", prefetch_factor) if has_workers else None,
             persistent_workers=persistent_workers and has_workers,
             pin_memory_device=pin_memory_device,
+            generator=generator,
         )
         # Lightning copies a loader by passing its attributes to __init__. DataLoader forbids setting some of these.
         vars(self).update(
@@ -178,5 +186,5 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
         self._supply.close()
 
     @property
-    def _account(self) -> Any:
-        return self._supply.account
+    def _statistics(self) -> Any:
+        return self._supply.statistics

@@ -1,4 +1,4 @@
-"""Turns a loader's account into rates, and names the stage that holds training up."""
+"""Turns a loader's statistics into rates, and names the stage that holds training up."""
 
 import re
 import time
@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.errors import log
 from headrace.loading.cursor import Cursor
-from headrace.loading.making.account import STAGES, Account
+from headrace.loading.making.statistics import STAGES, Statistics
 from headrace.system.meter import meter
 
 _BOTTLENECK_SHARE = 0.2
@@ -26,8 +26,8 @@ _ADVICE = {
 class Gauge:
     """Readings of one loader, each over the time since the last."""
 
-    def __init__(self, cursor: Cursor, account: Account) -> None:
-        self.cursor, self._account = cursor, account
+    def __init__(self, cursor: Cursor, statistics: Statistics) -> None:
+        self.cursor, self._statistics = cursor, statistics
         self._last: Counter[str] | None = None
         self._judged: Counter[str] = Counter()
         self._idle = self._samples = 0.0
@@ -54,7 +54,7 @@ class Gauge:
             "download_mb_per_second": since["downloaded_bytes"] / 1e6 / seconds,
             "cache_hit_share": since["cache_hits"] / looked_up if looked_up else 1.0,
             "retries": now["retries"],
-            "replaced_samples": self._account.replacements.replaced,
+            "replaced_samples": self._statistics.replacements.replaced,
         }
         if tokens := self._tokens_per_sample():
             metrics["tokens_per_second"] = metrics["samples_per_second"] * tokens
@@ -66,7 +66,7 @@ class Gauge:
 
     def _totals(self) -> Counter[str]:
         own: dict[str, Any] = {"seconds": time.perf_counter(), "idle": self._idle, "samples": self._samples}
-        return Counter({**meter.counts(), **self._account.seconds, **own, "waited": self._account.waited})
+        return Counter({**meter.counts(), **self._statistics.seconds, **own, "waited": self._statistics.waited})
 
     def _judge(self, since: Counter[str]) -> None:
         self._judged.update(since)

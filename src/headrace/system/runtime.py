@@ -132,7 +132,7 @@ class Runtime:
 
 def calls_of(thread: int) -> traceback.StackSummary:
     """Where a thread is now, outermost call first."""
-    frame = sys._current_frames().get(thread)  # noqa: SLF001  Documented, in spite of its name.
+    frame = sys._current_frames().get(thread)
     stack = traceback.StackSummary.extract(traceback.walk_stack(frame) if frame else iter(()), lookup_lines=False)
     stack.reverse()
     return stack

@@ -67,7 +67,7 @@ def _timed(
         persistent_workers=True,
         collate_fn=collate,
     )
-    source, account = dataset._headrace_source, loader._account
+    source, statistics = dataset._headrace_source, loader._statistics
     meter.take_seconds()
     downloaded, began = meter.counts().get("downloaded_bytes", 0), time.perf_counter()
     first: tuple[float, int] | None = None
@@ -96,5 +96,5 @@ def _timed(
         samples_per_second=rate,
         mb_per_second=rate * source.sample_bytes / 1e6,
         downloaded_bytes=downloaded,
-        stage_seconds=seconds_by_stage(account.seconds, downloads=downloaded > 0),
+        stage_seconds=seconds_by_stage(statistics.seconds, downloads=downloaded > 0),
     )

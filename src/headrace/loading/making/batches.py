@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from headrace.datasets.samples import Fetcher
+from headrace.datasets.samples import SampleMaker
 from headrace.datasets.transforms import generators_restored, seed_generators, seeds_from
 from headrace.loading.making.collation import batches_from_stack, collate, with_mask
 from headrace.order.integers import hash_key
@@ -50,7 +50,7 @@ class Made(NamedTuple):
 
 
 class BatchMaker:
-    def __init__(self, fetcher: Fetcher, seed: int, collate_fn: Collate | None, *, masks: bool) -> None:
+    def __init__(self, fetcher: SampleMaker, seed: int, collate_fn: Collate | None, *, masks: bool) -> None:
         self._fetcher, self._seed, self._masks = fetcher, seed, masks
         self._collate_fn = None if collate_fn is default_collate else collate_fn
         self._stacks = fetcher.can_stack and self._collate_fn is None

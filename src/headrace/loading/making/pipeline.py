@@ -10,8 +10,8 @@ from typing import Any
 
 from headrace.datasets.fetch_ahead import Horizon
 from headrace.datasets.sources import Catalog
-from headrace.loading.making.account import Account
 from headrace.loading.making.batches import BatchMaker, Job, Made
+from headrace.loading.making.statistics import Statistics
 from headrace.loading.making.watchdog import watchdog
 from headrace.loading.making.workers import Workers
 from headrace.order.schedule import Position, Schedule, Ticket
@@ -48,20 +48,20 @@ class Pipeline:
         """Whether the batches that come next are the ones wanted. A forked child can't use its parent's workers."""
         return schedule is self.schedule and position == self._position and os.getpid() == self._owner
 
-    def epoch(self, account: Account, timeout: float) -> Generator[tuple[Ticket, Any], None, None]:
+    def epoch(self, statistics: Statistics, timeout: float) -> Generator[tuple[Ticket, Any], None, None]:
         """The batches up to the end of the epoch."""
         self._position = None
         while True:
             began = time.perf_counter()
             with downloads.held_back(_HEAD_START_SECONDS) if self._hurries else nullcontext():
                 tickets, made = self._next_made(timeout)
-            account.add_seconds(made.seconds, len(self._workers or ()) or 1)
-            account.add_seconds(meter.take_seconds())
-            account.replacements.add(sum(ticket.real for ticket in tickets), made.replaced)
+            statistics.add_seconds(made.seconds, len(self._workers or ()) or 1)
+            statistics.add_seconds(meter.take_seconds())
+            statistics.replacements.add(sum(ticket.real for ticket in tickets), made.replaced)
             for ticket, batch in zip(tickets, made.batches, strict=True):
                 if ticket.ends_epoch and ticket.after:
                     self._position = self.schedule.after_epoch(ticket.after)
-                account.waited += time.perf_counter() - began
+                statistics.waited += time.perf_counter() - began
                 yield ticket, batch
                 began = time.perf_counter()
             if tickets[-1].ends_epoch:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
-from headrace.datasets.samples import Fetcher
+from headrace.datasets.samples import SampleMaker
 from headrace.datasets.sources import Catalog
-from headrace.loading.making.account import Account
+from headrace.errors import HeadraceError
 from headrace.loading.making.batches import BatchMaker, Collate
 from headrace.loading.making.pipeline import Pipeline
+from headrace.loading.making.statistics import Statistics
 from headrace.loading.making.workers import WorkerOptions, Workers
 from headrace.order.schedule import Position, Schedule, Ticket
 from headrace.order.streams import Draws, Stream
@@ -38,13 +39,14 @@ class MakingOptions:
     pin_memory_device: str
     device: torch.device | None
     """Where this rank trains, if a Trainer or Fabric has said so."""
+    generator: torch.Generator | None = None
 
 
 class Supply:
     """Makes the batches of any schedule from any position. A copy of it shares nothing with the original."""
 
     def __init__(self) -> None:
-        self.account = Account()
+        self.statistics = Statistics()
         self._idle: Pipeline | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,11 +56,16 @@ class Supply:
         self, catalog: Catalog, schedule: Schedule, start: Position, options: MakingOptions
     ) -> Generator[tuple[Ticket, Any], None, None]:
         """This rank's batches, from `start` to the end of its epoch."""
+        if options.generator is not None and schedule.topology.world_size > 1:
+            raise HeadraceError(
+                "generator= can't choose the order on several ranks, since each may have seeded its own. "
+                "Pass seed= in its place, with the same number on every rank."
+            )
         pipeline = self._pipeline(catalog, schedule, start, options)
         pins = options.pin_memory and torch.cuda.is_available()
         finished = False
         try:
-            for ticket, batch in pipeline.epoch(self.account, options.timeout):
+            for ticket, batch in pipeline.epoch(self.statistics, options.timeout):
                 # Now and not after the loop: a Trainer never asks for the batch after the last.
                 finished = ticket.ends_epoch
                 if finished:
@@ -81,7 +88,7 @@ class Supply:
         if idle:
             idle.close()
         seed, workers = schedule.stream.seed, None
-        maker = BatchMaker(Fetcher(catalog, schedule.stream), seed, options.collate_fn, masks=schedule.pad_last)
+        maker = BatchMaker(SampleMaker(catalog, schedule.stream), seed, options.collate_fn, masks=schedule.pad_last)
         # Under XLA other threads draw from the generators that make a transform repeatable.
         count = options.num_workers or int(maker.runs_user_code and xla.is_running())
         if count:
@@ -107,4 +114,4 @@ def make_batch(
     catalog: Catalog, stream: Stream, draws: Draws, step: int, collate_fn: Collate | None, *, masks: bool
 ) -> Any:
     """One batch of all these draws, made in this process."""
-    return BatchMaker(Fetcher(catalog, stream), stream.seed, collate_fn, masks=masks).whole(draws, step)
+    return BatchMaker(SampleMaker(catalog, stream), stream.seed, collate_fn, masks=masks).whole(draws, step)

@@ -8,7 +8,7 @@ from headrace.datasets.samples import ReplacementCount
 STAGES = ("download", "decode", "transform", "hand-over")
 
 
-class Account:
+class Statistics:
     def __init__(self) -> None:
         self.replacements = ReplacementCount()
         self.waited = 0.0
