@@ -19,6 +19,7 @@ from headrace.prepare import export
 from headrace.storage.stores.local import LocalStore
 from tests.formats import writers
 from tests.formats.checks import cut, everything, snapshot
+from tests.prepare.support import killed_at
 from tests.samples import assert_same, write
 
 SAMPLES = writers.mds_samples(23)
@@ -102,18 +103,6 @@ def test_a_sample_that_can_not_be_decoded_is_named(tmp_path):
         convert(writers.tar(tmp_path / "in" / "a.tar", samples), tmp_path / "out", "--to", "parquet")
 
 
-@pytest.mark.parametrize(
-    ("source", "output"), [("in", "in"), ("in", "in/more"), ("in", "link"), ("in/*.parquet", "in")]
-)
-def test_nothing_is_written_into_the_source(tmp_path, source, output):
-    writers.parquet(tmp_path / "in" / "part-0.parquet", [{"id": 1}])
-    (tmp_path / "link").symlink_to(tmp_path / "in")
-    before = snapshot(tmp_path / "in")
-    with pytest.raises(HeadraceError, match="among the files of"):
-        convert(tmp_path / source, tmp_path / output, "--to", "parquet", "--mode", "overwrite")
-    assert snapshot(tmp_path / "in") == before
-
-
 def test_an_export_is_read_by_pyarrow_and_by_headrace(tmp_path, monkeypatch):
     monkeypatch.setattr(converting, "_MOST_SAMPLES_AT_ONCE", 2)
     monkeypatch.setattr(export, "_FILE_BYTES", 1)
@@ -124,7 +113,7 @@ def test_an_export_is_read_by_pyarrow_and_by_headrace(tmp_path, monkeypatch):
         for n in range(5)
     ]
     output = convert(write(tmp_path / "in", samples), tmp_path / "out", "--to", "parquet", "--compression", "zstd")
-    schemas = [pq.read_schema(path) for path in sorted(output.iterdir())]
+    schemas = [pq.read_schema(path) for path in sorted(output.glob("*.parquet"))]
     assert schemas == schemas[:1] * 3
     assert schemas[0].field("grid").type == pa.list_(pa.list_(pa.uint8()))
     rows = pq.read_table(output).to_pylist()
@@ -155,14 +144,9 @@ def test_mixed_types_are_refused_before_anything_is_written(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_stopped_export_does_not_open_and_can_be_run_again(tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
+def test_a_stopped_export_does_not_open_and_can_be_run_again(tmp_path):
     arguments = write(tmp_path / "in", [{"id": 1}]), tmp_path / "out", "--to", "parquet"
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(LocalStore, "delete", interrupt)
-        convert(*arguments)
+    assert killed_at(("write", ".parquet"), lambda: convert(*arguments), LocalStore)
     with pytest.raises(HeadraceError, match="unfinished"):
         StreamingDataset(tmp_path / "out")
     assert everything(convert(*arguments)) == [{"id": 1}]

@@ -12,12 +12,18 @@ from contextlib import suppress
 import numpy as np
 import psutil
 
+from headrace import optimize
 from headrace.formats.native.index import INDEX_NAME
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import ReadOptions
 from headrace.storage.locations import open_store
 
 FORK = multiprocessing.get_context("fork")
+
+
+def write(inputs, folder, fn=int, **options):
+    optimize(fn, inputs, folder, **{"num_workers": 0} | options)
+    return folder
 
 
 def reader_of(location, options=None):

@@ -3,17 +3,12 @@ import os
 import numpy as np
 import pytest
 
-from headrace import HeadraceError, StreamingDataset, TokensLoader, merge_datasets, optimize
+from headrace import HeadraceError, StreamingDataset, TokensLoader, merge_datasets
 from headrace.formats.native.index import INDEX_NAME
 from headrace.prepare.job import Job
 from headrace.storage.stores.local import LocalStore
-from tests.prepare.support import FORK, contents, killed_at, read_all, reader_of, strays
+from tests.prepare.support import FORK, contents, killed_at, read_all, reader_of, strays, write
 from tests.storage.waiting import wait_until
-
-
-def write(inputs, folder, fn=int, **options):
-    optimize(fn, inputs, folder, **{"num_workers": 0} | options)
-    return folder
 
 
 def write_tokens(folder, dtype, loader=None, **options):
@@ -64,8 +59,9 @@ def test_a_damaged_dataset_can_be_overwritten_but_not_appended_to(out):
     os.truncate(write(range(50), out) / INDEX_NAME, 40)
     with pytest.raises(HeadraceError, match="damaged"):
         write(range(3), out, mode="append")
+    unlisted = sorted(path.name for path in out.glob("*.chunk"))
     write(range(3), out, mode="overwrite")
-    assert (read_all(out), strays(out)) == ([0, 1, 2], [])
+    assert (read_all(out), strays(out)) == ([0, 1, 2], unlisted)
 
 
 @pytest.mark.parametrize("mode", ["append", "overwrite"])
@@ -78,25 +74,6 @@ def test_readers_see_the_old_dataset_during_a_job_and_after_its_failure(out, mod
     with pytest.raises(HeadraceError, match="ZeroDivisionError"):
         write(range(30), out, fn, mode=mode, chunk_size=2)
     assert read_all(out) == [0, 1, 2]
-
-
-@pytest.mark.parametrize(
-    "inputs",
-    [
-        StreamingDataset,
-        lambda out: (sample for sample in StreamingDataset(out)),
-        lambda out: [out],
-        lambda out: sorted(out.iterdir()),
-        lambda out: ({"file": str(path)} for path in sorted(out.iterdir())),
-        lambda out: [out.parent / "link" / INDEX_NAME],
-    ],
-)
-def test_overwriting_an_input_is_refused(out, inputs):
-    before = contents(write(range(3), out))
-    (out.parent / "link").symlink_to(out)
-    with pytest.raises(HeadraceError, match="is an input"):
-        write(inputs(out), out, repr, mode="overwrite")
-    assert contents(out) == before
 
 
 def test_a_dataset_can_be_appended_to_itself(out):

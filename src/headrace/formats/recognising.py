@@ -16,6 +16,7 @@ from headrace.formats.common.files import File, scan
 from headrace.formats.litdata.reader import open_litdata
 from headrace.formats.mds.reader import MdsReader
 from headrace.formats.native.index import INDEX_NAME
+from headrace.formats.parquet.exports import UNFINISHED_EXPORT, finished_files
 from headrace.formats.parquet.reader import ParquetReader
 from headrace.formats.tokens.flat import FlatReader
 from headrace.formats.tokens.megatron import MegatronReader
@@ -24,8 +25,6 @@ from headrace.storage.cache.cache import Cache
 from headrace.storage.store import FileInfo, Store
 
 JSON_INDEX = "index.json"
-UNFINISHED_EXPORT = "_unfinished"
-"""Lies beside Parquet files until `headrace convert` has written the last."""
 
 _KINDS = {
     "Parquet": re.compile(r"\.(parquet|pq)$"),
@@ -82,6 +81,7 @@ class Folder:
         if reader := self._open_subfolders(files):
             return reader
         self._refuse_incomplete(files)
+        files = {name: files[name] for name in finished_files(self.store, files)}
         by_kind: dict[str, list[File]] = {}
         for name, info in files.items():
             if kind := kind_of(name):

@@ -1,7 +1,6 @@
 """Rewrite a dataset of any format that can be opened, in the native one."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -16,6 +15,7 @@ from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Columns, Reader
 from headrace.prepare.destination import Destination
 from headrace.prepare.optimize import Recipe, write_dataset
+from headrace.prepare.overlap import OutputArea
 from headrace.prepare.readers.parquet import storable
 from headrace.prepare.team import Execution
 from headrace.storage.store import Store
@@ -99,8 +99,8 @@ def to_native(
     return write_dataset(recipe, source.spans(), output, execution, mode, False)
 
 
-def check_apart(reader: Reader, output: Store) -> None:
-    """What is written among a dataset's files would become part of it."""
-    source, target = (url if "://" in url else os.path.realpath(url) for url in (reader.url, output.url))
-    if f"{target}/".startswith(f"{source}/") or source.rpartition("/")[0] == target:
+def check_apart(reader: Reader, output: Store, storage_options: Mapping[str, Any] | None) -> None:
+    area = OutputArea(output)
+    if area.is_inside(reader.url):  # What is written there would become part of the dataset.
         raise HeadraceError(f"{output.url} is among the files of {reader.url}. Choose an output folder elsewhere.")
+    area.refuse_dataset(reader.url, storage_options)

@@ -1,4 +1,4 @@
-"""Where a job writes, and the names of its files there. Nothing with another name is ever deleted.
+"""Where a job writes, and the names of its files there.
 
 index.headrace                               the dataset
 {job}-{number}-{random}-{number}.chunk       its chunks
@@ -10,10 +10,11 @@ unfinished.headrace                          the job under way
     {rank}.status                            each rank's signs of life
 """
 
+import json
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,14 +22,14 @@ from typing import Any
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import MissingFileError, Store
-from headrace.storage.stores.local import LocalStore
 
 JOURNAL = ".headrace-journal"
 
 _OURS = re.compile(
-    rf"({re.escape(INDEX_NAME)}|{re.escape(JOB_NAME)}|[0-9a-f]{{16}}(-\d+-[0-9a-f]{{8}}-\d+\.chunk|\.skipped\.jsonl)"
-    rf"|{re.escape(JOURNAL)}/[0-9a-z-]+\.(task|claim|status))(\.[0-9a-f]{{16}}\.tmp)?"
+    rf"{re.escape(INDEX_NAME)}|{re.escape(JOB_NAME)}|[0-9a-f]{{16}}(-\d+-[0-9a-f]{{8}}-\d+\.chunk|\.skipped\.jsonl)"
+    rf"|{re.escape(JOURNAL)}/[0-9a-z-]+\.(task|claim|status)"
 )
+_LITTER = (".DS_Store", ".gitignore", ".gitkeep", "Thumbs.db")
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,42 @@ class Destination:
 
     def is_under_way(self, job: str) -> bool:
         """`job` is a job's id, or one of the digests of its call."""
-        with suppress(MissingFileError):
-            return job.encode() in self.store.read(JOB_NAME)
+        with suppress(MissingFileError, LookupError, TypeError, ValueError):
+            saved = json.loads(self.store.read(JOB_NAME))
+            return job in (saved["id"], *saved["digests"].values())
         return False
 
-    def remove_empty_journal(self) -> None:
-        if isinstance(self.journal, LocalStore):
-            with suppress(OSError):
-                self.journal.root.rmdir()
+
+def without_staging(name: str) -> str:
+    """A local file is written under a longer name and then renamed, so a kill can leave that."""
+    return re.sub(r"\.[0-9a-f]{16}\.tmp$", "", name)
 
 
 def is_ours(name: str) -> bool:
-    return _OURS.fullmatch(name) is not None
+    """Whether some job, here or wherever the file was copied from, may have given this name."""
+    return _OURS.fullmatch(without_staging(name)) is not None
+
+
+def written_by(jobs: Collection[str], name: str) -> bool:
+    """Whether a file is from one of these jobs, or is an index or a job file that never got its name."""
+    half_written = name != without_staging(name) in (INDEX_NAME, JOB_NAME)
+    return half_written or (is_ours(name) and job_of(name) in jobs)
+
+
+def job_of(name: str) -> str:
+    return name.removeprefix(f"{JOURNAL}/")[:16]
+
+
+def is_litter(name: str) -> bool:
+    return name in _LITTER
+
+
+def read_with_version(store: Store, name: str) -> tuple[bytes | None, str | None]:
+    """If the file is replaced in between, the version is the older one, and so a swap fails."""
+    with suppress(MissingFileError):
+        if found := store.stat(name):
+            return store.read(name), found.version
+    return None, None
 
 
 def new_id() -> str:

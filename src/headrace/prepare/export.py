@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,13 +13,12 @@ from headrace.errors import HeadraceError, brief
 from headrace.formats.common.images import encode_image, is_image
 from headrace.formats.common.tensors import from_tensor, is_tensor
 from headrace.formats.parquet.cells import require_pyarrow
-from headrace.formats.recognising import UNFINISHED_EXPORT
 from headrace.prepare.convert import Stretches
+from headrace.prepare.deleting import ExportFolder
 from headrace.storage.store import Store
 
 _FILE_BYTES = 256_000_000
 _ROW_GROUP_BYTES = 4_000_000
-_OURS = re.compile(rf"(part-\d+\.parquet|{UNFINISHED_EXPORT})(\.[0-9a-f]{{16}}\.tmp)?")
 _IMAGE = {"_type": "Image"}
 _MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -30,20 +28,8 @@ def to_parquet(source: Stretches, output: Store, *, compression: str | None, ove
     arrow = require_pyarrow(source.reader.url)
     if compression not in (None, "zstd", "gzip"):
         raise HeadraceError(f"For Parquet, --compression must be zstd or gzip, but is {brief(compression)}.")
-    present = [file.name for file in output.list()]
-    if others := [name for name in present if not _OURS.fullmatch(name)]:
-        raise HeadraceError(f"{output.url} holds other files, such as {brief(others[0])}. Choose an empty folder.")
-    if any(name.endswith(".parquet") for name in present) and UNFINISHED_EXPORT not in present and not overwrite:
-        raise HeadraceError(f"{output.url} holds an export already. Add --mode overwrite, or choose another folder.")
-    schema = _schema(arrow, source)
-    output.write(UNFINISHED_EXPORT, b"")
-    for name in set(present) - {UNFINISHED_EXPORT}:
-        output.delete(name)
-    count = 0
-    for count, content in enumerate(_files(arrow, source, schema, compression or "snappy"), 1):
-        output.write(f"part-{count - 1:06}.parquet", content)
-    output.delete(UNFINISHED_EXPORT)
-    return count
+    folder = ExportFolder(output, overwrite=overwrite)
+    return folder.replace_with(_files(arrow, source, _schema(arrow, source), compression or "snappy"))
 
 
 def _schema(arrow: Any, source: Stretches) -> Any:

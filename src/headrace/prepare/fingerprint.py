@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path, PurePath
 from sys import modules
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class Fingerprint:
     def __init__(self, *, files: bool = False) -> None:
         self.nbytes = 0
         """About how much data the values hold."""
-        self.stores: set[str] = set()
+        self.datasets: set[str] = set()
         """The locations of the datasets that were met on the way."""
         self._files = files
         self._hasher = xxhash.xxh3_128()
@@ -99,7 +99,7 @@ class Fingerprint:
 
     def _composite(self, value: Any, name: bytes, depth: int) -> bytes:
         """The digest starts with `_LIVE` if the value is or holds a lock, a connection or the like."""
-        if (members := self._parts(value)) is None:
+        if (members := self._parts(value, depth + 1)) is None:
             return _LIVE + name
         parts = [self._digest(part, depth + 1) for part in members]
         if isinstance(value, set | frozenset):
@@ -122,17 +122,16 @@ class Fingerprint:
                 return b"%x;" % size + xxhash.xxh3_128_digest(start + file.read(_SAMPLED_BYTES))
         return b""
 
-    def _parts(self, value: Any) -> Iterable[Any] | None:
+    def _parts(self, value: Any, depth: int) -> Iterable[Any] | None:
         if isinstance(value, list | tuple | set | frozenset):
             return value
         if type(value) is dict:
             return [part for pair in value.items() for part in pair]
         if isinstance(value, Store):
-            self.stores.add(value.url)
             return [value.url]  # Its options may hold credentials, which change without changing the data.
         # These change as they are used, so only what decides their samples counts.
         if isinstance(value, Reader):
-            self.stores.add(value.url)
+            self.datasets.add(value.url)
             return value.segments
         if hasattr(type(value), "_visit_count"):
             return value.dataset, value.collate_fn, value.seed, value.pad_last, value._visit_size()
@@ -140,6 +139,10 @@ class Fingerprint:
             return _array_parts(value)
         if is_tensor(value) and (dense := from_tensor(value)):
             return dense[1], dense[0]
+        if isinstance(value, GeneratorType) and value.gi_frame:  # Only to find the datasets that it reads.
+            frame = value.gi_frame
+            self._digest([dict(frame.f_locals), [frame.f_globals.get(name) for name in _names_in(frame.f_code)]], depth)
+            return None
         if isinstance(value, ModuleType):
             return [value.__name__]
         if isinstance(value, FunctionType):

@@ -9,7 +9,7 @@ Three rules keep a folder whole, whatever is killed and whoever else writes ther
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
@@ -17,13 +17,13 @@ import xxhash
 
 from headrace.errors import HeadraceError, brief, log
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME, Index, is_chunk_name, parse_index
-from headrace.prepare.destination import JOURNAL, Destination, is_ours, new_id
-from headrace.storage.store import MissingFileError, Store
-from headrace.system.threads import in_parallel
+from headrace.prepare import deleting
+from headrace.prepare.destination import JOURNAL, Destination, is_litter, job_of, new_id, read_with_version, written_by
 
-_VERSION = 1
+MODES = (None, "append", "overwrite", "resume", "resume-overwrite")
+
+_VERSION = 2
 _ATTEMPTS = 5
-_LITTER = (".DS_Store", ".gitignore", ".gitkeep", "Thumbs.db")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,16 @@ class Call:
     digests: Mapping[str, str]
     """Of all that must be the same for a job to go on, by the names that a message gives them."""
 
+    @property
+    def resumes(self) -> bool:
+        """Whether finished work is kept even though the call has changed."""
+        return self.mode in ("resume", "resume-overwrite")
+
+    @property
+    def overwrites(self) -> bool:
+        """Only such a call replaces a dataset, whatever an unfinished job was asked to do."""
+        return self.mode in ("overwrite", "resume-overwrite")
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Saved:
@@ -45,6 +55,8 @@ class _Saved:
     digests: Mapping[str, str]
     base: str | None
     """A digest of the index that the job may replace."""
+    abandoned: Sequence[str] = ()
+    """The ids of the jobs whose place this one took. Their files go when it commits."""
     version: int = _VERSION
 
 
@@ -71,10 +83,6 @@ class Job:
     def appends(self) -> bool:
         return self._saved.mode == "append" and self._index is not None and not self.committed
 
-    @property
-    def overwrites(self) -> bool:
-        return self._saved.mode == "overwrite"
-
     def begin(self) -> None:
         for _ in range(_ATTEMPTS):
             if self.store.swap(JOB_NAME, json.dumps(asdict(self._saved)).encode(), self._saved_version):
@@ -96,25 +104,23 @@ class Job:
             return
         now = self.store.stat(INDEX_NAME)
         if (now and now.version) != self._index_version:
-            data, version = _read(self.store, INDEX_NAME)
+            data, version = read_with_version(self.store, INDEX_NAME)
             if data != self._index:
                 raise self.lost()
             self._index_version = version
 
     def commit(self, index: Index) -> None:
         sizes = {file.name: file.size for file in self.store.list(recursive=False)}
-        others = [f"{JOURNAL}/{name}" for name in self.destination.journal_names() if not self._is_own(name)]
+        journal = self.destination.journal_names()
         self.check_unchallenged()
-        for name, size in zip(_chunk_names(index), index.chunks.rows["file_bytes"].tolist(), strict=True):
-            if sizes.get(name) != size:
+        for chunk in map(index.chunks.__getitem__, range(len(index.chunks))):
+            if sizes.get(chunk.name) != chunk.file_bytes:
                 raise HeadraceError(
-                    f"{self.store.url_of(name)} is missing or has the wrong size, so nothing was committed. If it is "
-                    "from this job, run the same call again. If it is older, restore it from a copy."
+                    f"{self.store.url_of(chunk.name)} is missing or has the wrong size, so nothing was committed. If "
+                    "it is from this job, run the same call again. If it is older, restore it from a copy."
                 )
-        old = self._readable_index()
-        listed = {*_chunk_names(old), *old.retired} if old else set()
-        ours = {name for name in [*sizes, *others] if is_ours(name) or (name in listed and is_chunk_name(name))}
-        retired = sorted(ours - _files_of(index) - {JOB_NAME})
+        present = [*sizes, *(f"{JOURNAL}/{name}" for name in journal if not self._is_own(name))]
+        retired = deleting.to_retire(present, self._readable_index(), index, self._known_jobs(journal))
         data = replace(index, retired=retired, metadata={**index.metadata, "job": self.id}).to_bytes()
         if not self.store.swap(INDEX_NAME, data, self._index_version):
             raise self.lost()
@@ -122,45 +128,52 @@ class Job:
 
     def tidy_up(self) -> None:
         """The job's own file goes last: while it is there, the same call comes back here, and appends nothing."""
-        names = self.destination.journal_names()
-        doomed = {f"{JOURNAL}/{name}" for name in names if self._is_own(name) or not self._makes_index}
         if self._makes_index:
-            index = self.index()
-            doomed |= set(index.retired) - _files_of(index)
-            doomed -= {JOB_NAME}
-        else:
-            doomed |= {file.name for file in self.store.list(recursive=False) if file.name.startswith(f"{JOB_NAME}.")}
-        self._delete(name for name in doomed if is_ours(name) or is_chunk_name(name))
-        self._remove_own_file()
+            deleting.delete_retired(self.store, self.index())
+        names = self.destination.journal_names()
+        deleting.delete_from_journal(self.destination, filter(self._is_own, names) if self._makes_index else names)
+        deleting.delete_job_file(self.destination, self.id)
 
     def withdraw(self) -> None:
-        """After a failure, remove what no later run can use: all of a job that lost, or has finished nothing."""
+        """After a failure, remove what no later run can use: all of a job that lost, or has written nothing."""
         with suppress(HeadraceError):
-            data = _read(self.store, INDEX_NAME)[0] if self._makes_index else None
+            data = read_with_version(self.store, INDEX_NAME)[0] if self._makes_index else None
             if data is not None and _digest(data) != self._saved.base:
                 now = parse_index(data, self.store.url_of(INDEX_NAME))
                 if now.metadata.get("job") == self.id:
                     return
-                names = [file.name for file in self.store.list(recursive=False)]
-                own = {name for name in names if name.startswith(self.id) and is_ours(name)} - _files_of(now)
-                self._delete(own)
+                deleting.delete_uncommitted(self.store, self.id, now)
                 self.forget_records()
-            if not self._has_records(self.id):
-                self._remove_own_file()
+            jobs = self._known_jobs(())
+            names = [*self.destination.journal_names(), *(file.name for file in self.store.list(recursive=False))]
+            if not any(job_of(name) in jobs for name in names):  # The job file is the record that these are ours.
+                deleting.delete_job_file(self.destination, self.id)
 
     def forget_records(self) -> None:
-        self._delete(f"{JOURNAL}/{name}" for name in self.destination.journal_names() if name.startswith(self.id))
+        names = self.destination.journal_names()
+        deleting.delete_from_journal(self.destination, (name for name in names if name.startswith(self.id)))
 
     def changed(self, what: str) -> HeadraceError:
-        afresh = f"delete {self.store.url_of(JOB_NAME)}"
-        if self.call.kind == "merge_datasets":
-            return HeadraceError(f"{self.store.url} holds another, unfinished job. To start afresh there, {afresh}.")
-        if self._index is None:
-            afresh = 'pass mode="overwrite"'
+        """The call can't go on with the saved job as it is. Nothing has been lost."""
+        saved, url = self._saved, self.store.url
+        give_up = f"delete {self.store.url_of(JOB_NAME)}"
+        if self.call.kind == "merge_datasets" or saved.kind != self.call.kind:
+            return HeadraceError(
+                f"{url} holds another, unfinished job. Run that again to finish it, or choose another folder. "
+                f"To give it up, and lose its finished work, {give_up}."
+            )
+        if saved.mode == "overwrite" and saved.base is not None and not self.call.overwrites:
+            return HeadraceError(
+                f"{url} holds a dataset, and an unfinished job that was to overwrite it. To keep the dataset and lose "
+                f"that job's work, {give_up} and run this call again. To finish that job, which deletes the "
+                'dataset\'s samples, run it again as it was, or with mode="resume-overwrite" if it has changed.'
+            )
         return HeadraceError(
-            f"{self.store.url} holds an unfinished job, and the {what} changed since it began. To keep its finished "
-            f'work anyway, by the inputs\' positions, pass mode="resume". '
-            f"To start again, {afresh}. If that job is still running, let it end."
+            f"{url} holds an unfinished job, and the {what} changed since it began. Its finished work is kept: undo "
+            "the change to go on. To go on in spite of it, so that the inputs that are done, by position, keep their "
+            f'old results, pass mode="resume". To start again, and lose that work, '
+            + ('pass mode="overwrite"' if self._index is None else give_up)
+            + ". If that job is still running, let it end."
         )
 
     def lost(self) -> HeadraceError:
@@ -170,41 +183,63 @@ class Job:
         )
 
     def _look(self) -> None:
-        self._index, self._index_version = _read(self.store, INDEX_NAME) if self._makes_index else (None, None)
-        data, self._saved_version = _read(self.store, JOB_NAME)
+        self._index, self._index_version = (
+            read_with_version(self.store, INDEX_NAME) if self._makes_index else (None, None)
+        )
+        data, self._saved_version = read_with_version(self.store, JOB_NAME)
         call, base, saved = self.call, _digest(self._index), None if data is None else self._parse(data)
         changed = ["kind of job"]
         if saved and saved.kind == call.kind:
             changed = [name for name, digest in call.digests.items() if saved.digests.get(name) != digest]
             if saved.mode != call.mode and saved.base is not None:  # Without a dataset, each mode does the same.
                 changed.append("mode")
-            goes_on = call.mode == "resume" or not changed
+            same_aim = saved.base is None or call.overwrites == (saved.mode == "overwrite")
+            goes_on = not changed or (call.resumes and same_aim)
             index = self._readable_index() if goes_on and saved.base != base else None
             self.committed = index is not None and index.metadata.get("job") == saved.id
             if self.committed or (goes_on and saved.base == base):
-                self._saved = replace(saved, digests=call.digests)
+                self._saved = replace(saved, digests=call.digests, version=_VERSION)
                 return
-        if saved and saved.base == base and call.mode != "overwrite" and self._has_records(saved.id):
-            raise self.changed(" and the ".join(changed))
-        mode = None if call.mode == "resume" else call.mode
-        self._saved = _Saved(id=new_id(), kind=call.kind, mode=mode, digests=call.digests, base=base)
-        if self._makes_index and mode != "overwrite":
+        if saved and (saved.base == base or saved.kind != call.kind) and self._has_records(saved.id):
+            if call.mode != "overwrite":
+                self._saved = saved
+                raise self.changed(" and the ".join(changed))
+            log.info(
+                f"The {' and the '.join(changed)} changed since the job in {self.store.url} began. Starting again."
+            )
+        mode = "overwrite" if call.overwrites else None if call.resumes else call.mode
+        abandoned = [*saved.abandoned, saved.id] if saved else []
+        self._saved = _Saved(
+            id=new_id(), kind=call.kind, mode=mode, digests=call.digests, base=base, abandoned=abandoned
+        )
+        if self._makes_index and not call.overwrites:
             self._check_vacant()
 
     def _check_vacant(self) -> None:
-        has_modes = self.call.kind == "optimize"
+        has_modes, url = self.call.kind == "optimize", self.store.url
         if self._index is not None:
             if self.call.mode != "append":
-                modes = ', or pass mode="append" to add to it or mode="overwrite" to replace it' * has_modes
-                raise HeadraceError(f"{self.store.url} already holds a dataset. Choose another folder{modes}.")
+                modes = ', or pass mode="append" to add to it or mode="overwrite" to delete and replace its samples'
+                raise HeadraceError(f"{url} already holds a dataset. Choose another folder{modes * has_modes}.")
             return
-        names = (file.name for file in self.store.list())
-        if other := next((name for name in names if not is_ours(name) and name not in _LITTER), None):
+        jobs = self._known_jobs(self.destination.journal_names())
+        for file in self.store.list():
+            name = file.name
+            if written_by(jobs, name) or is_litter(name) or name == JOB_NAME or name.startswith(f"{JOURNAL}/"):
+                continue
+            if is_chunk_name(name):
+                raise HeadraceError(
+                    f"{url} holds chunks, such as {brief(name)}, but no {INDEX_NAME}, as a dataset does that is only "
+                    "partly copied. Finish the copy, or choose another folder."
+                )
             modes = ', or pass mode="overwrite" to write beside them' * has_modes
             raise HeadraceError(
-                f"{self.store.url} already holds files that are no headrace dataset, such as {brief(other)}. "
+                f"{url} already holds files that are no headrace dataset, such as {brief(name)}. "
                 f"Choose an empty folder{modes}."
             )
+
+    def _known_jobs(self, journal_names: Sequence[str]) -> set[str]:
+        return {self.id, *self._saved.abandoned, *map(job_of, journal_names)}
 
     def _parse(self, data: bytes) -> _Saved | None:
         try:
@@ -212,7 +247,7 @@ class Job:
             if values["version"] > _VERSION:
                 raise HeadraceError(
                     f"{self.store.url} holds an unfinished job of a newer release of headrace. Upgrade headrace, or "
-                    f"delete {self.store.url_of(JOB_NAME)} to start again."
+                    f"delete {self.store.url_of(JOB_NAME)} to start again and lose its finished work."
                 )
             return _Saved(**values)
         except (LookupError, TypeError, ValueError):
@@ -231,30 +266,6 @@ class Job:
     def _has_records(self, job_id: str) -> bool:
         return any(name.startswith(job_id) and name.endswith(".task") for name in self.destination.journal_names())
 
-    def _delete(self, names: Iterable[str]) -> None:
-        in_parallel(self.store.delete, list(names))
-
-    def _remove_own_file(self) -> None:
-        self.destination.remove_empty_journal()
-        if self.destination.is_under_way(self.id):
-            self.store.delete(JOB_NAME)
-
-
-def _read(store: Store, name: str) -> tuple[bytes | None, str | None]:
-    """A file and its version. If it is replaced in between, the version is the older one, and so a swap fails."""
-    with suppress(MissingFileError):
-        if found := store.stat(name):
-            return store.read(name), found.version
-    return None, None
-
 
 def _digest(index: bytes | None) -> str | None:
     return None if index is None else xxhash.xxh3_128_hexdigest(index)
-
-
-def _chunk_names(index: Index) -> list[str]:
-    return [name.decode("latin-1") for name in index.chunks.rows["name"].tolist()]
-
-
-def _files_of(index: Index) -> set[str]:
-    return {INDEX_NAME, *_chunk_names(index), *index.metadata.get("skipped", ())}

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from headrace.errors import HeadraceError
 from headrace.formats.native.chunk import ChunkInfo
 from headrace.formats.native.writer import Written
+from headrace.prepare.deleting import delete_from_journal
 from headrace.prepare.destination import Destination
 from headrace.storage.store import MissingFileError
 from headrace.system.threads import in_parallel
@@ -49,7 +50,7 @@ class Journal:
         self.destination.journal.write(self._name(record), json.dumps(asdict(record)).encode())
 
     def discard(self, record: Record) -> None:
-        self.destination.journal.delete(self._name(record))
+        delete_from_journal(self.destination, [self._name(record)])
 
     def read(self) -> list[Record]:
         """Records that don't overlap, in order. A task that is damaged or has lost a chunk counts as not done."""

@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass, replace
 
 from headrace.errors import HeadraceError, log
 from headrace.formats.native.index import read_index
+from headrace.prepare import deleting
 from headrace.prepare.backlog import Share
 from headrace.prepare.destination import Destination, new_id
 from headrace.prepare.job import Call
@@ -215,8 +216,9 @@ class _Follower(_Rank):
             self._await(self._greet, "arrive", ARRIVAL_SECONDS)
             yield
         self._await(self._commit_pending, "commit")
-        self._files.delete(f"{self.rank}.status")  # The last beat may have come after the leader tidied up.
-        self.job.destination.remove_empty_journal()
+        # The last beat may have come after the leader tidied up.
+        deleting.delete_from_journal(self.job.destination, [f"{self.rank}.status"])
+        deleting.delete_job_file(self.job.destination, self.job.id)
         if self.job.call.kind != "map":
             index = read_index(self.job.store)
             if index is None or index.metadata.get("job") != self.job.id:

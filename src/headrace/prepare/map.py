@@ -15,11 +15,12 @@ from typing import Any
 from headrace.arguments import one_of, optional_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.errors import HeadraceError, warn
-from headrace.prepare.calls import checked_inputs, digests_of, list_skipped, outside_of
+from headrace.prepare.calls import checked_inputs, digests_of, list_skipped
 from headrace.prepare.destination import Destination
 from headrace.prepare.inputs import Inputs
 from headrace.prepare.job import Call
 from headrace.prepare.journal import Journal
+from headrace.prepare.overlap import OutputArea
 from headrace.prepare.scratch import Scratch
 from headrace.prepare.tasks import Output, Seat, Work
 from headrace.prepare.team import Execution, Stage, team_for
@@ -64,7 +65,7 @@ def map(
     output, checked = Destination.open(output_dir, storage_options), checked_inputs(fn, inputs)
     work = _FileWork(fn)
     call = Call(kind="map", mode=mode, digests=digests_of(fn, checked, batch_size))
-    checked = outside_of(output.store, checked, inputs)
+    checked = OutputArea(output.store).refuse_inputs(checked, inputs)
     team, announce = team_for(output, call, execution), None
     with team.working():
         batches = _in_batches(checked, batch_size) if batch_size else checked

@@ -13,12 +13,12 @@ from headrace.errors import HeadraceError, brief, log, warn
 from headrace.formats.native.compression import Codec
 from headrace.formats.native.index import Index
 from headrace.formats.native.writer import MAX_CHUNK_BYTES, ChunkOptions, Written
-from headrace.prepare.calls import checked_inputs, digests_of, list_skipped, outside_of
+from headrace.prepare.calls import checked_inputs, digests_of, list_skipped
 from headrace.prepare.destination import Destination, skipped_name
 from headrace.prepare.filling import with_fuller_chunks
 from headrace.prepare.fingerprint import digest_of_inputs
 from headrace.prepare.inputs import Inputs
-from headrace.prepare.job import Call, Job
+from headrace.prepare.job import MODES, Call, Job
 from headrace.prepare.joining import (
     Kind,
     check_same_kind,
@@ -27,6 +27,7 @@ from headrace.prepare.joining import (
     kinds_of,
 )
 from headrace.prepare.journal import Record
+from headrace.prepare.overlap import OutputArea
 from headrace.prepare.packing import check_pad_values, packing_stage
 from headrace.prepare.samples import SampleWork
 from headrace.prepare.scratch import Scratch
@@ -70,7 +71,8 @@ def optimize(
         num_workers: Processes on each machine, by default one for each core. With 0, `fn` runs in this process.
             Under Ray, the number on the whole cluster.
         mode: "append" adds to a dataset and "overwrite" replaces it. "resume" goes on with an unfinished job even
-            though `fn`, the inputs or the options have changed.
+            though `fn`, the inputs or the options have changed. If that job replaces a dataset, it takes
+            "resume-overwrite".
         on_error: With "skip", an input that fails is left out, and listed in a file in `output_dir`.
         executor: "ray" runs on a Ray cluster. "launcher" shares the work between the copies of this script that
             SLURM, torchrun or Vertex AI started.
@@ -119,15 +121,18 @@ def write_dataset(
     recipe: Recipe, given: Any, output: Destination, execution: Execution, mode: str | None, fast_dev_run: bool | int
 ) -> Index | None:
     """Returns the dataset's index, if this process committed it."""
-    one_of("mode", mode, (None, "append", "overwrite", "resume"))
+    one_of("mode", mode, MODES)
     trial = _TRIAL_INPUTS if fast_dev_run is True else whole_number("fast_dev_run", fast_dev_run or 0, least=0)
     inputs = checked_inputs(recipe.work.fn, given)
     if trial:
         _try_out(recipe, inputs, execution, trial)
         return None
     digests = digests_of(recipe.work.fn, inputs, (recipe.work.options, recipe.packing, recipe.metadata))
-    team = team_for(output, Call(kind="optimize", mode=mode, digests=digests), execution)
-    _run(recipe, outside_of(output.store, inputs, given) if team.job.overwrites else inputs, team, execution)
+    call = Call(kind="optimize", mode=mode, digests=digests)
+    if call.overwrites:
+        inputs = OutputArea(output.store).refuse_inputs(inputs, [given, recipe.work.fn])
+    team = team_for(output, call, execution)
+    _run(recipe, inputs, team, execution)
     return team.job.index() if team.leads else None
 
 
@@ -144,9 +149,7 @@ def _run(recipe: Recipe, inputs: Inputs, team: Team, execution: Execution) -> No
     with team.working():
         # What the job found is only settled now: another may have committed while this one began.
         if job.committed:
-            foreign = (
-                job.call.mode != "resume" and job.index().metadata["inputs"] != f"{digest_of_inputs(inputs.items):x}"
-            )
+            foreign = not job.call.resumes and job.index().metadata["inputs"] != f"{digest_of_inputs(inputs.items):x}"
         else:
             announce = _make_and_commit(recipe, inputs, team, skips=execution.on_error == "skip")
     if foreign:

@@ -88,9 +88,9 @@ class Team:
     ) -> tuple[list[Record], int]:
         """The records from before and from this rank, and the number of inputs."""
         backlog = Backlog(stage.inputs, share)
-        mode, found = self.job.call.mode, _usable(stage, journal)
-        records = backlog.pass_over(found, verify=mode != "resume")
-        if len(records) < len(found) and mode not in ("resume", "overwrite"):
+        call, found = self.job.call, _usable(stage, journal)
+        records = backlog.pass_over(found, verify=not call.resumes)
+        if len(records) < len(found) and not (call.resumes or call.overwrites):
             raise self.job.changed("inputs")
         # From the end, so that a rank that looks meanwhile finds the same first record that no longer applies.
         for record in reversed(found[len(records) :]):

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-pickle", action="store_true", help="load pickled fields, which can run any code")
     add("--compression", metavar="CODEC", help="zstd or gzip; for the native format also with a level, as in zstd:9")
     add("--chunk-bytes", metavar="SIZE", help="of the native format (default: 64MB)")
-    add("--mode", choices=("append", "overwrite", "resume"))
+    add("--mode", choices=("append", "overwrite", "resume", "resume-overwrite"))
     add("--num-workers", type=int, metavar="N", help="for the native format (default: one for each core)")
     add("--storage-options", metavar="JSON", help='for the stores\' clients, as in {"endpoint_url": "..."}')
 
@@ -42,13 +42,13 @@ def _run(arguments: argparse.Namespace) -> None:
     from headrace.prepare.optimize import describe_contents
     from headrace.prepare.team import Execution
 
-    only_native = arguments.chunk_bytes or arguments.num_workers is not None or arguments.mode in ("append", "resume")
+    only_native = arguments.chunk_bytes or arguments.num_workers is not None or arguments.mode not in (None, "overwrite")
     if arguments.to == "parquet" and only_native:
         raise HeadraceError("--chunk-bytes, --num-workers and --mode append or resume do not apply to --to parquet.")
     options = parse_storage_options(arguments.storage_options)
     output = Destination.open(arguments.output, options)
     reader = open_reader(arguments.source, ReadOptions(allow_pickle=arguments.allow_pickle, storage_options=options))
-    check_apart(reader, output.store)
+    check_apart(reader, output.store, options)
     source = Stretches.of(reader, arguments.columns and arguments.columns.split(","))
     if arguments.to == "parquet":
         files = to_parquet(source, output.store, compression=arguments.compression, overwrite=bool(arguments.mode))

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("writing").add_argument
     add("--chunk-bytes", default="64MB", metavar="SIZE", help="(default: 64MB)")
     add("--compression", metavar="CODEC", help="zstd or gzip, or with a level, as in zstd:9")
-    add("--mode", choices=("append", "overwrite", "resume"))
+    add("--mode", choices=("append", "overwrite", "resume", "resume-overwrite"))
     add("--on-error", choices=("raise", "skip"), default="raise", help="skip leaves out bad lines, and lists them")
     add("--num-workers", type=int, metavar="N", help="(default: one for each core)")
     add("--executor", choices=("ray", "launcher"), help="to use many machines")
@@ -158,4 +158,4 @@ def parse_storage_options(text: str | None) -> dict[str, Any] | None:
 
 def in_flags(message: str) -> str:
     """The library's advice names keyword arguments."""
-    return re.sub(r'\b(mode|on_error|executor)="(\w+)"', lambda m: f"--{m[1].replace('_', '-')} {m[2]}", message)
+    return re.sub(r'\b(mode|on_error|executor)="([\w-]+)"', lambda m: f"--{m[1].replace('_', '-')} {m[2]}", message)
