@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from headrace.loading.making.collation import PadCollate
     from headrace.loading.sampler import StreamingSampler
     from headrace.order.shuffle import Shuffle
-    from headrace.prepare.inputs import list_files
+    from headrace.prepare.inputs.files import list_files
     from headrace.prepare.map import map
     from headrace.prepare.merge import merge_datasets
     from headrace.prepare.optimize import optimize
@@ -40,7 +40,7 @@ _HOMES = {
     "TokensLoader": "datasets.tokens",
     "Topology": "topology",
     "VertexAIEnvironment": "lightning.vertex",
-    "list_files": "prepare.inputs",
+    "list_files": "prepare.inputs.files",
     "map": "prepare.map",
     "merge_datasets": "prepare.merge",
     "optimize": "prepare.optimize",

@@ -6,8 +6,8 @@ import pytest
 
 import headrace
 from headrace import HeadraceError, list_files, merge_datasets, optimize
-from headrace.prepare import transfers
-from headrace.prepare.scratch import Scratch
+from headrace.prepare.stages import transfers
+from headrace.system.scratch import Scratch
 from tests.prepare.support import FORK, contents, read_all, strays
 from tests.storage.waiting import wait_until
 

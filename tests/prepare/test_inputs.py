@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from headrace import HeadraceError, list_files
-from headrace.prepare.fingerprint import Fingerprint
+from headrace.prepare.inputs.fingerprint import Fingerprint
 
 NAMES = ["a.jpg", "b.png", "x/a.jpg", "x/y/c+d.jpg", "x/y/z/[1].jpg", "xy/a1.txt"]
 
@@ -71,7 +71,7 @@ def test_digests_are_the_same_in_every_process():
     source = """
 import dataclasses, enum, logging, os, re
 from pathlib import Path
-from headrace.prepare.fingerprint import Fingerprint
+from headrace.prepare.inputs.fingerprint import Fingerprint
 Colour = enum.Enum("Colour", "RED GREEN")
 @dataclasses.dataclass
 class Config:

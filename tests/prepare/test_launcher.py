@@ -7,7 +7,7 @@ import pytest
 
 import headrace
 from headrace import HeadraceError, TokensLoader, optimize
-from headrace.prepare import launcher
+from headrace.prepare.running import launcher
 from tests.prepare.support import FORK, contents, read_all, reader_of, start_script, strays
 
 

@@ -75,7 +75,7 @@ def test_a_loader_gives_each_sample_once_and_a_module_learns_its_device(tmp_path
 
 def test_workers_take_the_gpus_in_turn(out, notes, monkeypatch):
     from headrace.prepare.map import _FileWork
-    from headrace.prepare.tasks import Seat
+    from headrace.prepare.running.tasks import Seat
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", notes.add)

@@ -5,7 +5,7 @@ import pytest
 
 from headrace import HeadraceError, StreamingDataset, TokensLoader, merge_datasets
 from headrace.formats.native.index import INDEX_NAME
-from headrace.prepare.job import Job
+from headrace.prepare.output.job import Job
 from headrace.storage.stores.local import LocalStore
 from tests.prepare.support import FORK, contents, killed_at, read_all, reader_of, strays, write
 from tests.storage.waiting import wait_until

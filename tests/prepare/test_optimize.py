@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from headrace import CombinedStreamingDataset, HeadraceError, StreamingDataset, TokensLoader, optimize
 from headrace.errors import HeadraceWarning
-from headrace.prepare import scheduler
+from headrace.prepare.running import scheduler
 from tests.prepare.support import (
     contents,
     is_running,
@@ -90,10 +90,10 @@ def test_a_script_needs_no_main_guard_and_no_torch_and_prints_only_one_bar(tmp_p
 def test_workers_that_are_not_forked_get_a_scripts_functions(tmp_path):
     source = """
         import os, sys
-        import headrace.prepare.executors.processes
+        import headrace.prepare.running.processes
         from types import SimpleNamespace
 
-        headrace.prepare.executors.processes.sys = SimpleNamespace(**vars(sys) | {"platform": "darwin"})
+        headrace.prepare.running.processes.sys = SimpleNamespace(**vars(sys) | {"platform": "darwin"})
         print("started")
         del os.fork
         offset = 100

@@ -11,7 +11,7 @@ from headrace import HeadraceError, StreamingDataset, TokensLoader, optimize
 from headrace.formats.native.chunk import Chunk
 from headrace.formats.native.index import read_index
 from headrace.formats.native.tokens import TokenEncoding
-from headrace.prepare import packing
+from headrace.prepare.stages import packing
 from headrace.storage.locations import open_store
 
 

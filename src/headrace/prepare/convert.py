@@ -13,11 +13,11 @@ from headrace.formats.common.base import ForeignReader
 from headrace.formats.native.index import Index
 from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Columns, Reader
-from headrace.prepare.destination import Destination
+from headrace.prepare.inputs.overlap import OutputArea
 from headrace.prepare.optimize import Recipe, write_dataset
-from headrace.prepare.overlap import OutputArea
+from headrace.prepare.output.destination import Destination
 from headrace.prepare.readers.parquet import storable
-from headrace.prepare.team import Execution
+from headrace.prepare.running.team import Execution
 from headrace.storage.store import Store
 
 _BYTES_AT_ONCE = 8_000_000

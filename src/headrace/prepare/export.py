@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common.images import encode_image, is_image
 from headrace.formats.common.tensors import from_tensor, is_tensor
 from headrace.formats.parquet.cells import require_pyarrow
 from headrace.prepare.convert import Stretches
-from headrace.prepare.deleting import ExportFolder
+from headrace.prepare.output.deleting import ExportFolder
 from headrace.storage.store import Store
+from headrace.system.progress import progress_bar
 
 _FILE_BYTES = 256_000_000
 _ROW_GROUP_BYTES = 4_000_000
@@ -79,7 +79,7 @@ def _explained(arrow: Any, source: Stretches) -> Iterator[None]:
 
 
 def _rows(source: Stretches, what: str, features: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
-    with tqdm(total=len(source.reader), desc=what, unit="sample", delay=2) as bar:
+    with progress_bar(what, len(source.reader), "sample") as bar:
         for span in source.spans():
             for batch in source.batches(span):
                 yield [_plain(each if isinstance(each, dict | tuple) else {"value": each}, features) for each in batch]

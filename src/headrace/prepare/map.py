@@ -15,18 +15,18 @@ from typing import Any
 from headrace.arguments import one_of, optional_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.errors import HeadraceError, warn
-from headrace.prepare.calls import checked_inputs, digests_of, list_skipped
-from headrace.prepare.destination import Destination
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.job import Call
-from headrace.prepare.journal import Journal
-from headrace.prepare.overlap import OutputArea
-from headrace.prepare.scratch import Scratch
-from headrace.prepare.tasks import Output, Seat, Work
-from headrace.prepare.team import Execution, Stage, team_for
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.inputs.overlap import OutputArea
+from headrace.prepare.output.destination import Destination
+from headrace.prepare.output.job import Call
+from headrace.prepare.output.journal import Journal
+from headrace.prepare.running.calls import checked_inputs, digests_of, list_skipped
+from headrace.prepare.running.tasks import Output, Seat, Work
+from headrace.prepare.running.team import Execution, Stage, team_for
 from headrace.storage.locations import Location
 from headrace.storage.store import Store
 from headrace.storage.stores.local import LocalStore, explained
+from headrace.system.scratch import Scratch
 
 MAX_UPLOAD_BYTES = 5_000_000_000
 

@@ -9,18 +9,18 @@ from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.errors import HeadraceError, brief
 from headrace.formats.native.chunk import Chunk, ChunkInfo
 from headrace.formats.native.index import CHUNK_SUFFIX, INDEX_NAME, ChunkTable, Index, read_index
-from headrace.prepare.destination import Destination, chunk_prefix
-from headrace.prepare.fingerprint import Fingerprint
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.job import Call
-from headrace.prepare.joining import join_indexes
-from headrace.prepare.journal import Journal
-from headrace.prepare.scratch import Scratch
-from headrace.prepare.tasks import CopyingOutput, Output, Work
-from headrace.prepare.team import Execution, Stage, Team
-from headrace.prepare.transfers import storage_faults
+from headrace.prepare.inputs.fingerprint import Fingerprint
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.output.destination import Destination, chunk_prefix
+from headrace.prepare.output.job import Call
+from headrace.prepare.output.joining import join_indexes
+from headrace.prepare.output.journal import Journal
+from headrace.prepare.running.tasks import CopyingOutput, Output, Work
+from headrace.prepare.running.team import Execution, Stage, Team
+from headrace.prepare.stages.transfers import storage_faults
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import Store
+from headrace.system.scratch import Scratch
 
 _WORKERS = 4
 

@@ -13,26 +13,26 @@ from headrace.errors import HeadraceError, brief, log, warn
 from headrace.formats.native.compression import Codec
 from headrace.formats.native.index import Index
 from headrace.formats.native.writer import MAX_CHUNK_BYTES, ChunkOptions, Written
-from headrace.prepare.calls import checked_inputs, digests_of, list_skipped
-from headrace.prepare.destination import Destination, skipped_name
-from headrace.prepare.filling import with_fuller_chunks
-from headrace.prepare.fingerprint import digest_of_inputs
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.job import MODES, Call, Job
-from headrace.prepare.joining import (
+from headrace.prepare.inputs.fingerprint import digest_of_inputs
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.inputs.overlap import OutputArea
+from headrace.prepare.output.destination import Destination, skipped_name
+from headrace.prepare.output.job import MODES, Call, Job
+from headrace.prepare.output.joining import (
     Kind,
     check_same_kind,
     check_same_metadata,
     join_indexes,
     kinds_of,
 )
-from headrace.prepare.journal import Record
-from headrace.prepare.overlap import OutputArea
-from headrace.prepare.packing import check_pad_values, packing_stage
-from headrace.prepare.samples import SampleWork
-from headrace.prepare.scratch import Scratch
-from headrace.prepare.team import Execution, Stage, Team, team_for
+from headrace.prepare.output.journal import Record
+from headrace.prepare.running.calls import checked_inputs, digests_of, list_skipped
+from headrace.prepare.running.team import Execution, Stage, Team, team_for
+from headrace.prepare.stages.filling import with_fuller_chunks
+from headrace.prepare.stages.packing import check_pad_values, packing_stage
+from headrace.prepare.stages.samples import SampleWork
 from headrace.storage.locations import Location
+from headrace.system.scratch import Scratch
 
 _TRIAL_INPUTS = 10
 _SHOWN_FIELDS = 32

@@ -16,8 +16,9 @@ from headrace.cli.commands.reading import (
     read_options,
     with_empty_cache,
 )
-from headrace.cli.display.terminal import print_json, print_table, progress_bar
+from headrace.cli.display.terminal import print_json, print_table
 from headrace.errors import HeadraceError
+from headrace.system.progress import progress_bar
 
 if TYPE_CHECKING:
     from headrace.cli.commands.trials import Trial

@@ -7,7 +7,8 @@ import argparse
 import os
 import shutil
 
-from headrace.cli.display.terminal import counted, plain, print_json, print_table, progress_bar, size_text
+from headrace.cli.display.terminal import counted, plain, print_json, print_table, size_text
+from headrace.system.progress import progress_bar
 
 _DELETED_AT_ONCE = 64
 
@@ -20,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from headrace.prepare.scratch import sweep
     from headrace.storage.cache.cache import open_cache
+    from headrace.system.scratch import sweep
 
     space = open_cache(arguments.cache_dir).space
     sizes, freed = space.contents(), 0

@@ -11,7 +11,6 @@ import numpy as np
 
 from headrace.cli.commands.reading import format_of
 from headrace.cli.display.previews import leaves
-from headrace.cli.display.terminal import progress_bar
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common.base import ForeignReader, edges_of
 from headrace.formats.common.images import is_image
@@ -25,6 +24,7 @@ from headrace.storage.cache.cache import open_cache
 from headrace.storage.listing import Place, matching, visible
 from headrace.storage.locations import open_store
 from headrace.storage.store import DamagedFileError, FileInfo, MissingFileError
+from headrace.system.progress import progress_bar
 from headrace.system.threads import in_parallel
 
 _BYTES_AT_ONCE = 8_000_000

@@ -37,12 +37,14 @@ def _run(arguments: argparse.Namespace) -> None:
     from headrace.formats.opening import open_reader
     from headrace.formats.reader import ReadOptions
     from headrace.prepare.convert import Stretches, check_apart, to_native
-    from headrace.prepare.destination import Destination
     from headrace.prepare.export import to_parquet
     from headrace.prepare.optimize import describe_contents
-    from headrace.prepare.team import Execution
+    from headrace.prepare.output.destination import Destination
+    from headrace.prepare.running.team import Execution
 
-    only_native = arguments.chunk_bytes or arguments.num_workers is not None or arguments.mode not in (None, "overwrite")
+    only_native = (
+        arguments.chunk_bytes or arguments.num_workers is not None or arguments.mode not in (None, "overwrite")
+    )
     if arguments.to == "parquet" and only_native:
         raise HeadraceError("--chunk-bytes, --num-workers and --mode append or resume do not apply to --to parquet.")
     options = parse_storage_options(arguments.storage_options)

@@ -70,11 +70,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from headrace.datasets.tokens import TokensLoader
-    from headrace.prepare.destination import Destination
     from headrace.prepare.optimize import Recipe, describe_contents, write_dataset
+    from headrace.prepare.output.destination import Destination
     from headrace.prepare.readers.finding import find_files, format_of
     from headrace.prepare.readers.images import image_sample, labelled_images
-    from headrace.prepare.team import Execution
+    from headrace.prepare.running.team import Execution
 
     options = parse_storage_options(arguments.storage_options)
     execution = Execution(num_workers=arguments.num_workers, executor=arguments.executor, on_error=arguments.on_error)

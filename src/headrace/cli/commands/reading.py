@@ -60,8 +60,8 @@ def read_options(arguments: argparse.Namespace) -> "ReadOptions":
 @contextmanager
 def with_empty_cache(options: "ReadOptions") -> Iterator["ReadOptions"]:
     """So that every byte comes from the store, and nothing of a running job's is evicted."""
-    from headrace.prepare.scratch import Scratch
     from headrace.storage.cache.cache import open_cache
+    from headrace.system.scratch import Scratch
 
     # On the usual cache's disk, since the temporary folder is often small or in memory.
     beside = os.path.dirname(open_cache(options.cache_dir).space.root)

@@ -1,7 +1,6 @@
 """What the commands print. Nothing that comes from data can move the cursor, or reorder what is shown."""
 
 import json
-import sys
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -42,14 +41,3 @@ def print_table(rows: Sequence[Sequence[str]], *, indent: str = "", numeric: boo
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False))
-
-
-def progress_bar(what: str, total: int, unit: str) -> Any:
-    """It shows on a terminal, once the work has taken a second."""
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # Its thread could hold a lock just as a worker is forked.
-
-    shown = sys.stderr.isatty()
-    return Bar(total=total, desc=what, unit=unit, unit_scale=unit == "B", delay=1, leave=False, disable=not shown)

@@ -7,19 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from headrace.formats.common.faults import damaged
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
 from headrace.storage.store import FileInfo, MissingFileError, Store
 from headrace.storage.stores.local import explained
+from headrace.system.progress import progress_bar
 from headrace.system.threads import in_parallel
 
 T = TypeVar("T")
 
 _FRAME_BYTES = 1 << 16
-_SECONDS_BEFORE_PROGRESS = 2
 
 
 @dataclass(frozen=True)
@@ -158,15 +156,11 @@ class Window(io.RawIOBase):
         return self._held[start - self._held_at : stop - self._held_at]
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # Its thread could hold a lock just as a worker is forked.
-
-
 def scan(items: Sequence[Any], look: Callable[[Any], T], what: str) -> list[T]:
     """`look` at many files at a time, showing progress if that takes a while."""
     # The ranks of a node start at different files, so that they share the work instead of waiting for each other.
     first = os.getpid() * 7919 % max(len(items), 1)
-    with _Bar(total=len(items), desc=f"headrace: {what}", unit="file", delay=_SECONDS_BEFORE_PROGRESS) as bar:
+    with progress_bar(f"headrace: {what}", len(items), "file") as bar:
 
         def look_and_count(item: Any) -> T:
             found = look(item)

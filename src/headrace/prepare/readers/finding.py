@@ -10,8 +10,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from headrace.errors import HeadraceError, brief, log
-from headrace.prepare.destination import is_ours
-from headrace.prepare.inputs import RemoteFile, as_input, files_in, without_secrets
+from headrace.prepare.inputs.files import RemoteFile, as_input, files_in
+from headrace.prepare.inputs.given import without_secrets
+from headrace.prepare.output.destination import is_ours
 from headrace.storage.locations import open_store
 
 _SUFFIXES = {

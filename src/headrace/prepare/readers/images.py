@@ -11,8 +11,8 @@ from headrace.errors import HeadraceError, brief
 from headrace.formats.common.images import require_pillow
 from headrace.order.permutation import permute
 from headrace.prepare.readers.finding import Found
-from headrace.prepare.samples import LeftOut
-from headrace.prepare.tasks import summary
+from headrace.prepare.running.tasks import summary
+from headrace.prepare.stages.samples import LeftOut
 
 # Naming the formats keeps files away from Pillow's plugins that run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")

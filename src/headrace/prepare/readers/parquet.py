@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import HeadraceError, brief
-from headrace.prepare.inputs import RemoteFile
+from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.readers.streams import open_bytes
-from headrace.prepare.tasks import BadFileError
+from headrace.prepare.running.tasks import BadFileError
 
 _BATCH_BYTES = 1_000_000
 _MAX_BATCH_ROWS = 1024

@@ -12,14 +12,14 @@ from typing import Any
 
 from headrace.errors import brief
 from headrace.formats.native.records import MAX_DEPTH, UnstorableSampleError, encode
-from headrace.prepare.inputs import RemoteFile
+from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.readers.finding import Found
 from headrace.prepare.readers.parquet import parquet_batches, require_pyarrow
 from headrace.prepare.readers.streams import MAX_LINE_LENGTH, lines_of
 from headrace.prepare.readers.tables import table_rows
 from headrace.prepare.readers.tokenizing import Tokenizer
-from headrace.prepare.samples import LeftOut
-from headrace.prepare.tasks import BadFileError
+from headrace.prepare.running.tasks import BadFileError
+from headrace.prepare.stages.samples import LeftOut
 
 _MANY_FILES = 64
 _PIECE_ROWS = 1024

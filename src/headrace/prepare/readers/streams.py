@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import zstandard
 
-from headrace.prepare.inputs import RemoteFile
-from headrace.prepare.tasks import BadFileError
+from headrace.prepare.inputs.files import RemoteFile
+from headrace.prepare.running.tasks import BadFileError
 from headrace.storage.stores.local import explained
 
 MAX_LINE_LENGTH = 256_000_000

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.errors import HeadraceError, brief
 from headrace.formats.native.tokens import Tokens
-from headrace.prepare.tasks import BadFileError, summary
+from headrace.prepare.running.tasks import BadFileError, summary
 
 
 @dataclass(frozen=True)

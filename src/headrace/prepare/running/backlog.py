@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from headrace.prepare.fingerprint import digest_of_inputs
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.journal import Record
+from headrace.prepare.inputs.fingerprint import digest_of_inputs
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.output.journal import Record
 
 Share = Callable[[int], tuple[int, bool]]
 """For an input's number: where its share of the inputs stops, and whether that share is this rank's."""

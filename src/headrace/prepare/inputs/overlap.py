@@ -9,8 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.prepare.fingerprint import Fingerprint
-from headrace.prepare.inputs import Inputs, RemoteFile, describe_input, files_in, members
+from headrace.prepare.inputs.files import RemoteFile, files_in
+from headrace.prepare.inputs.fingerprint import Fingerprint
+from headrace.prepare.inputs.given import Inputs, describe_input, members
 from headrace.storage.locations import open_store
 from headrace.storage.store import Store
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.prepare.inputs import RemoteFile, members
-from headrace.prepare.scratch import Scratch
+from headrace.prepare.inputs.files import RemoteFile
+from headrace.prepare.inputs.given import members
 from headrace.storage.stores.local import explained
+from headrace.system.scratch import Scratch
 from headrace.system.threads import start_thread
 
 AHEAD_FILES = 8

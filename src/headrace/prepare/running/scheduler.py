@@ -5,21 +5,18 @@ kill loses little, and fill whole chunks if it can.
 """
 
 import math
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
-
-from tqdm import tqdm
 
 from headrace.errors import HeadraceError, log, warn
-from headrace.prepare.backlog import Backlog, Span
-from headrace.prepare.executors.pool import Death, Pool
-from headrace.prepare.inputs import describe_input
-from headrace.prepare.journal import Record
-from headrace.prepare.tasks import Assignment, Outcome, Task
-from headrace.prepare.transfers import AHEAD_FILES, remote_files
+from headrace.prepare.inputs.given import describe_input
+from headrace.prepare.output.journal import Record
+from headrace.prepare.running.backlog import Backlog, Span
+from headrace.prepare.running.pool import Death, Pool
+from headrace.prepare.running.tasks import Assignment, Outcome, Task
+from headrace.prepare.stages.transfers import AHEAD_FILES, remote_files
+from headrace.system.progress import progress_bar
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.5, 600
 _TASKS_IN_ELAPSED_TIME = 8
@@ -33,10 +30,6 @@ _POLL_SECONDS = 0.2
 _CHECK_SECONDS = 5
 _QUIET_SECONDS = 60
 _MAX_LOSSES = 3
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # Its thread could hold a lock just as a worker is forked.
 
 
 class Scheduler:
@@ -64,10 +57,7 @@ class Scheduler:
     def run(self, label: str | None, done: int, total: int | None) -> None:
         """The arguments are for the progress bar. Without a label there is none."""
         self._done = done
-        # A log file gets a line now and then, where a terminal gets a moving bar.
-        pause = 0.1 if sys.stderr is not None and sys.stderr.isatty() else 30
-        style: dict[str, Any] = {"unit": " inputs", "mininterval": pause, "miniters": 0, "smoothing": 0}
-        with _Bar(desc=label, total=total, initial=done, disable=label is None, **style) as bar:
+        with progress_bar(label, total, " inputs", done=done) as bar:
             checked = moved = time.monotonic()
             patience, shown = _QUIET_SECONDS, done
             while self._supply():

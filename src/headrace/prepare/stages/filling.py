@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from headrace.formats.native.chunk import ChunkInfo
 from headrace.formats.native.index import CHUNK_SUFFIX
 from headrace.formats.native.writer import ChunkOptions, Written, join_chunks
-from headrace.prepare.destination import chunk_prefix
-from headrace.prepare.fingerprint import Fingerprint
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.journal import Journal
-from headrace.prepare.scratch import Scratch
-from headrace.prepare.tasks import CopyingOutput, Output, Work
-from headrace.prepare.team import Stage, Team
-from headrace.prepare.transfers import storage_faults
+from headrace.prepare.inputs.fingerprint import Fingerprint
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.output.destination import chunk_prefix
+from headrace.prepare.output.journal import Journal
+from headrace.prepare.running.tasks import CopyingOutput, Output, Work
+from headrace.prepare.running.team import Stage, Team
+from headrace.prepare.stages.transfers import storage_faults
+from headrace.system.scratch import Scratch
 
 _WORTH_A_BAR_BYTES = 500_000_000
 _SHARES_OF_A_CHUNK = (0.125, 0.25, 0.5, 0.75, 1)

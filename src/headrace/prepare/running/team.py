@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from headrace.arguments import one_of, optional_number
 from headrace.errors import HeadraceError, log
-from headrace.prepare.backlog import Backlog, Share
-from headrace.prepare.destination import Destination
-from headrace.prepare.executors.pool import Pool, ThisProcess
-from headrace.prepare.executors.processes import Processes
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.job import Call, Job
-from headrace.prepare.journal import Journal, Record, in_order
-from headrace.prepare.scheduler import Scheduler
-from headrace.prepare.tasks import Assignment, Seat, Work
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.output.destination import Destination
+from headrace.prepare.output.job import Call, Job
+from headrace.prepare.output.journal import Journal, Record, in_order
+from headrace.prepare.running.backlog import Backlog, Share
+from headrace.prepare.running.pool import Pool, ThisProcess
+from headrace.prepare.running.processes import Processes
+from headrace.prepare.running.scheduler import Scheduler
+from headrace.prepare.running.tasks import Assignment, Seat, Work
 from headrace.system.cpus import usable_cpus
 
 
@@ -133,7 +133,7 @@ class Team:
     def _pool(self, assignment: Assignment, inputs: Inputs) -> Pool:
         workers = self._execution.num_workers
         if self._execution.executor == "ray":
-            from headrace.prepare.executors.ray import RayActors
+            from headrace.prepare.running.ray import RayActors
 
             return RayActors(assignment, workers)
         if workers is None:
@@ -161,7 +161,7 @@ def _usable(stage: Stage, journal: Journal) -> list[Record]:
 
 def team_for(destination: Destination, call: Call, execution: Execution) -> Team:
     if execution.executor == "launcher":
-        from headrace.prepare.launcher import launched_team
+        from headrace.prepare.running.launcher import launched_team
 
         return launched_team(destination, call, execution)
     return Team(destination, call, execution)

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from headrace.storage.stores.local import explained
+from headrace.errors import HeadraceError
 
 _PREFIX = "headrace-scratch-"
 
@@ -17,7 +17,7 @@ class Scratch:
 
     def __init__(self, parent: str | None = None) -> None:
         sweep(parent)
-        with explained("write", Path(parent or tempfile.gettempdir())):
+        try:
             while True:
                 self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
                 with suppress(FileNotFoundError):
@@ -27,6 +27,11 @@ class Scratch:
                     if self.path.exists():  # Another process may have swept it just before the lock.
                         return
                     os.close(self._descriptor)
+        except OSError as error:
+            raise HeadraceError(
+                f"Can't write in {parent or tempfile.gettempdir()}: {error.strerror}. Check the path, its permissions "
+                "and the free space."
+            ) from error
 
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

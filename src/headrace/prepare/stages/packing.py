@@ -19,15 +19,15 @@ from headrace.formats.native.chunk import Chunk, ChunkInfo
 from headrace.formats.native.tokens import TokenColumn, TokenEncoding, Tokens, as_sample
 from headrace.formats.native.writer import ChunkOptions, Written
 from headrace.order import Ints
-from headrace.prepare.fingerprint import Fingerprint
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.journal import Journal
-from headrace.prepare.samples import ChunkOutput
-from headrace.prepare.scratch import Scratch
-from headrace.prepare.tasks import Output, Work
-from headrace.prepare.team import Stage
-from headrace.prepare.transfers import storage_faults
+from headrace.prepare.inputs.fingerprint import Fingerprint
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.output.journal import Journal
+from headrace.prepare.running.tasks import Output, Work
+from headrace.prepare.running.team import Stage
+from headrace.prepare.stages.samples import ChunkOutput
+from headrace.prepare.stages.transfers import storage_faults
 from headrace.storage.store import Store
+from headrace.system.scratch import Scratch
 
 # Each window ends in about one block that is partly empty, and is held in memory.
 _WINDOW_BLOCKS = 4096

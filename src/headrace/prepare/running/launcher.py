@@ -18,13 +18,13 @@ from dataclasses import asdict, dataclass, replace
 
 from headrace.errors import HeadraceError, log
 from headrace.formats.native.index import read_index
-from headrace.prepare import deleting
-from headrace.prepare.backlog import Share
-from headrace.prepare.destination import Destination, new_id
-from headrace.prepare.job import Call
-from headrace.prepare.journal import Journal, Record, in_order
-from headrace.prepare.tasks import summary
-from headrace.prepare.team import Execution, Stage, Team
+from headrace.prepare.output import deleting
+from headrace.prepare.output.destination import Destination, new_id
+from headrace.prepare.output.job import Call
+from headrace.prepare.output.journal import Journal, Record, in_order
+from headrace.prepare.running.backlog import Share
+from headrace.prepare.running.tasks import summary
+from headrace.prepare.running.team import Execution, Stage, Team
 from headrace.storage.store import MissingFileError
 from headrace.system.threads import in_parallel, start_thread
 from headrace.topology import Topology

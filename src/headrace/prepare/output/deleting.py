@@ -20,7 +20,7 @@ import xxhash
 from headrace.errors import HeadraceError, brief, log
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME, Index, is_chunk_name
 from headrace.formats.parquet.exports import EXPORT_RECORD, PART, UNFINISHED_EXPORT, ExportRecord
-from headrace.prepare.destination import (
+from headrace.prepare.output.destination import (
     JOURNAL,
     Destination,
     is_litter,

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from headrace.errors import HeadraceError
 from headrace.formats.native.chunk import ChunkInfo
 from headrace.formats.native.writer import Written
-from headrace.prepare.deleting import delete_from_journal
-from headrace.prepare.destination import Destination
+from headrace.prepare.output.deleting import delete_from_journal
+from headrace.prepare.output.destination import Destination
 from headrace.storage.store import MissingFileError
 from headrace.system.threads import in_parallel
 

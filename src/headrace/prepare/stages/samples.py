@@ -7,11 +7,11 @@ from typing import Any
 
 from headrace.errors import brief
 from headrace.formats.native.writer import ChunkOptions, ChunkWriter, Written
-from headrace.prepare.destination import chunk_prefix
-from headrace.prepare.inputs import describe_input, members
-from headrace.prepare.journal import Journal, Skipped
-from headrace.prepare.scratch import Scratch
-from headrace.prepare.tasks import BadFileError, Output, Work
+from headrace.prepare.inputs.given import describe_input, members
+from headrace.prepare.output.destination import chunk_prefix
+from headrace.prepare.output.journal import Journal, Skipped
+from headrace.prepare.running.tasks import BadFileError, Output, Work
+from headrace.system.scratch import Scratch
 
 _SAMPLES_SEARCHED_FOR_PATHS = 4  # In each task. Each text costs a call to the file system.
 _MAX_PATH_LENGTH = 1024

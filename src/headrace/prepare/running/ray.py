@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.prepare.executors.pool import Death, Pool, pickled
-from headrace.prepare.tasks import Assignment, Outcome, Seat, Task, Worker
+from headrace.prepare.running.pool import Death, Pool, pickled
+from headrace.prepare.running.tasks import Assignment, Outcome, Seat, Task, Worker
 
 try:
     import ray

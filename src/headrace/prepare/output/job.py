@@ -17,8 +17,16 @@ import xxhash
 
 from headrace.errors import HeadraceError, brief, log
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME, Index, is_chunk_name, parse_index
-from headrace.prepare import deleting
-from headrace.prepare.destination import JOURNAL, Destination, is_litter, job_of, new_id, read_with_version, written_by
+from headrace.prepare.output import deleting
+from headrace.prepare.output.destination import (
+    JOURNAL,
+    Destination,
+    is_litter,
+    job_of,
+    new_id,
+    read_with_version,
+    written_by,
+)
 
 MODES = (None, "append", "overwrite", "resume", "resume-overwrite")
 
@@ -204,9 +212,7 @@ class Job:
             if call.mode != "overwrite":
                 self._saved = saved
                 raise self.changed(" and the ".join(changed))
-            log.info(
-                f"The {' and the '.join(changed)} changed since the job in {self.store.url} began. Starting again."
-            )
+            log.info(f"The {' and the '.join(changed)} changed, so the job in {self.store.url} starts again.")
         mode = "overwrite" if call.overwrites else None if call.resumes else call.mode
         abandoned = [*saved.abandoned, saved.id] if saved else []
         self._saved = _Saved(

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from headrace.errors import HeadraceError
-from headrace.prepare.tasks import Assignment, Outcome, Seat, Task, Worker
+from headrace.prepare.running.tasks import Assignment, Outcome, Seat, Task, Worker
 
 
 @dataclass(frozen=True)

@@ -25,17 +25,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.prepare.executors.pool import Death, Pool, pickled
-from headrace.prepare.scratch import sweep
-from headrace.prepare.tasks import Assignment, Outcome, Seat, Task, Worker
+from headrace.prepare.running.pool import Death, Pool, pickled
+from headrace.prepare.running.tasks import Assignment, Outcome, Seat, Task, Worker
 from headrace.system.processes import collector_paused, set_inherited_aside
+from headrace.system.scratch import sweep
 
 _PR_SET_PDEATHSIG = 1
 _EXIT_PATIENCE_SECONDS = 5
 _NUMBER_BYTES = 8
 _START = (
     "import sys; sys.path[:] = sys.argv[4:]; "
-    "from headrace.prepare.executors.processes import start_afresh; start_afresh(*map(int, sys.argv[1:4]))"
+    "from headrace.prepare.running.processes import start_afresh; start_afresh(*map(int, sys.argv[1:4]))"
 )
 
 

@@ -12,11 +12,12 @@ from headrace.errors import HeadraceError
 from headrace.formats.native.chunk import ChunkInfo
 from headrace.formats.native.records import UnstorableSampleError
 from headrace.formats.native.writer import Written
-from headrace.prepare.fingerprint import Fingerprint
-from headrace.prepare.inputs import RemoteFile, describe_input, without_secrets
-from headrace.prepare.journal import Journal, Record, Skipped
-from headrace.prepare.scratch import Scratch
-from headrace.prepare.transfers import LocalCopies, TransferError, Uploads, remote_files, storage_faults
+from headrace.prepare.inputs.files import RemoteFile
+from headrace.prepare.inputs.fingerprint import Fingerprint
+from headrace.prepare.inputs.given import describe_input, without_secrets
+from headrace.prepare.output.journal import Journal, Record, Skipped
+from headrace.prepare.stages.transfers import LocalCopies, TransferError, Uploads, remote_files, storage_faults
+from headrace.system.scratch import Scratch
 
 _MAX_ERROR_LENGTH = 2000
 _OWN_FRAMES = os.path.dirname(__file__)

@@ -7,11 +7,11 @@ from itertools import chain, islice
 from typing import Any
 
 from headrace.errors import HeadraceError, brief
-from headrace.prepare.destination import skipped_name
-from headrace.prepare.fingerprint import Fingerprint
-from headrace.prepare.inputs import Inputs
-from headrace.prepare.job import Job
-from headrace.prepare.journal import Record
+from headrace.prepare.inputs.fingerprint import Fingerprint
+from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.output.destination import skipped_name
+from headrace.prepare.output.job import Job
+from headrace.prepare.output.journal import Record
 
 
 def checked_inputs(fn: object, inputs: Any) -> Inputs:

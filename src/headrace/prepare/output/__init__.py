@@ -1,0 +1,1 @@
+"""Where a job writes: its files, its journal, its commit, and what it may delete."""
