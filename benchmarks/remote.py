@@ -12,7 +12,6 @@ import os
 import shutil
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +24,7 @@ import psutil
 
 from headrace import Shuffle, StreamingDataLoader, StreamingDataset, Topology, optimize
 from tests.servers import Folder, s3_server
+from tests.storage.datasets import wait_for_downloads
 from tests.storage.web import FaultyProxy, WebServer, serve_file
 
 SAMPLES, SAMPLE_BYTES, BATCH = 50_000, 20_000, 64
@@ -76,13 +76,8 @@ def cold(folder: Folder, cache_dir: Path, shuffle: Shuffle = SHUFFLE, **options)
     """The dataset, with an empty cache. Afterwards, its downloads have ended."""
     options |= {"cache_dir": cache_dir, "storage_options": folder.storage_options}
     yield StreamingDataset(folder.url, shuffle=shuffle, drop_last=False, **options)
-    settle()
+    wait_for_downloads()
     shutil.rmtree(cache_dir)
-
-
-def settle() -> None:
-    while any(thread.name == "headrace" for thread in threading.enumerate()):
-        time.sleep(0.01)
 
 
 def bytes_of_all_nodes(meter: Meter, cache_dir: Path, stored: int) -> None:
@@ -100,7 +95,7 @@ def second_epoch(meter: Meter, cache_dir: Path, stored: int) -> None:
         loader = StreamingDataLoader(dataset, BATCH)
         for epoch in (1, 2):
             assert sum(len(batch["id"]) for batch in loader) == SAMPLES
-            settle()
+            wait_for_downloads()
             size = meter.take()
             print(f"One node, epoch {epoch}: {size:,} bytes downloaded, {size / stored:.3f} times the dataset")
 

@@ -110,7 +110,7 @@ def s3_server(minio=None):
 def _no_chance_stragglers(request, monkeypatch):
     """Tests count requests and bytes. A short pause of this process, where servers run too, would add second ones."""
     if not request.node.get_closest_marker("stragglers"):
-        monkeypatch.setattr(retries, "_SOONEST_SECOND_REQUEST_SECONDS", math.inf)
+        monkeypatch.setattr(retries, "_SOONEST_HEDGE_SECONDS", math.inf)
 
 
 @pytest.fixture(scope="session")

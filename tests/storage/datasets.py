@@ -1,10 +1,11 @@
 """A dataset of 6 MB, and a shuffle that works on a small part of it at a time."""
 
 import random
-import threading
 import zlib
 
 from headrace import Shuffle, StreamingDataLoader, StreamingDataset
+from headrace.prefetcher.process import prefetchers
+from headrace.system.threads import has_working_threads
 from tests.storage.waiting import wait_until
 
 COUNT, SAMPLE_BYTES = 600, 10_000
@@ -34,4 +35,4 @@ def stored_bytes(folder):
 
 
 def wait_for_downloads():
-    wait_until(lambda: not any(thread.name == "headrace" for thread in threading.enumerate()))
+    wait_until(lambda: not has_working_threads() and (prefetchers.current is None or prefetchers.current.is_idle))

@@ -1,4 +1,4 @@
-"""The cache and the fetcher, under a blob that counts its loads."""
+"""The cache and prefetching, under a blob that counts its loads."""
 
 import errno
 import multiprocessing
@@ -57,10 +57,10 @@ def read_in_turn(reader, numbers):
         check_read(reader, each)
 
 
-def fetch_ahead(reader, folder, *hints):
+def prefetch(reader, folder, *hints):
     for ranges in hints:
         reader.expect(*np.array(ranges).T)
-        wait_until(lambda: not reader._fetcher._planning and not cache_files(folder, "*.part"))
+        wait_until(lambda: not reader._prefetcher._planning and not cache_files(folder, "*.part"))
 
 
 def room_for(count):
@@ -102,17 +102,17 @@ def test_a_large_blob_is_spread_over_folders(tmp_path, monkeypatch):
     assert sorted(loads) == [(1, 0, 16), (1, 16, 32), (1, 32, 40)]
 
 
-def test_ranges_that_touch_are_fetched_ahead_in_one_request(tmp_path):
+def test_ranges_that_touch_are_prefetched_in_one_request(tmp_path):
     reader, loads = reader_of(tmp_path)
-    fetch_ahead(reader, tmp_path, [(0, start, 100) for start in range(0, 3 * FRAME, 1000)] + [(2, 0, 1)])
+    prefetch(reader, tmp_path, [(0, start, 100) for start in range(0, 3 * FRAME, 1000)] + [(2, 0, 1)])
     check_read(reader_of(tmp_path, loads=loads)[0], (0, 5, 2 * FRAME), (2, 9, 9))
     assert sorted(loads) == [(0, 0, 3), (2, 0, 1)]
 
 
 def test_eviction_takes_what_is_done_with_and_then_what_is_needed_last(tmp_path):
     reader, loads = reader_of(tmp_path, room_for(5))
-    fetch_ahead(reader, tmp_path, frames_at(8, 6, 4, 2, 0))
-    fetch_ahead(reader, tmp_path, frames_at(10, 8, 4, 6))
+    prefetch(reader, tmp_path, frames_at(8, 6, 4, 2, 0))
+    prefetch(reader, tmp_path, frames_at(10, 8, 4, 6))
     assert len(loads) == 6
 
     def kept():
@@ -128,7 +128,7 @@ def test_a_hint_that_does_not_fit_keeps_its_start_and_warns_once_with_its_size(t
     reader, loads = reader_of(tmp_path, room_for(3))
     ranges = [(number, start, size) for _, start, size in frames_at(*range(38, 0, -2)) for number in (2, 1, 0)]
     with pytest.warns(HeadraceWarning, match=r"limited to 0.0369 MB.*needs about 1 MB.*max_cache_size") as caught:
-        fetch_ahead(reader, tmp_path, ranges, ranges)
+        prefetch(reader, tmp_path, ranges, ranges)
     assert sorted(loads) == [(0, 38, 39), (1, 38, 39), (2, 38, 39)]
     assert len(caught) == 1
 

@@ -1,9 +1,32 @@
-"""botocore's private names. Each only saves time, so headrace still works where one has gone."""
+"""botocore's private names. headrace still works where one has gone."""
 
 import threading
 from contextlib import suppress
 from functools import cache
+from types import FunctionType
 from typing import Any
+
+import botocore
+from botocore import handlers
+from botocore.client import BaseClient
+from botocore.endpoint import Endpoint
+from botocore.httpsession import URLLib3Session
+
+PATCHED_METHODS = ((BaseClient, "_make_api_call"), (Endpoint, "make_request"), (URLLib3Session, "send"))
+"""What tracers such as OpenTelemetry, and `unittest.mock`, replace."""
+
+
+def is_hooked() -> bool:
+    """Whether another library, such as moto, steps into this process's requests."""
+    methods = [vars(owner)[name] for owner, name in PATCHED_METHODS if name in vars(owner)]
+    # A wrapper takes the name and the module of what it wraps, but not its globals.
+    if any(type(each) is not FunctionType or each.__globals__.get("__package__") != "botocore" for each in methods):
+        return True
+    return bool(getattr(botocore, "_INITIALIZERS", ())) or not all(map(_is_own, handlers.BUILTIN_HANDLERS))
+
+
+def _is_own(registration: tuple[Any, ...]) -> bool:
+    return str(getattr(registration[1], "__module__", "")).startswith("botocore.")
 
 
 def connections_of(client: Any) -> Any | None:

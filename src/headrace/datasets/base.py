@@ -14,18 +14,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.arguments import whole_number
 from headrace.compat.litdata.names import missing_attribute
-from headrace.datasets.fetch_ahead import Horizon
 from headrace.datasets.planning import Plan
+from headrace.datasets.prefetching import prefetch_share
 from headrace.datasets.samples import ReplacementCount, SampleMaker
 from headrace.datasets.sources import Catalog, IndexedSource, Preferences
 from headrace.errors import HeadraceError, warn
-from headrace.order import Ints
-from headrace.order.dealing import deal
-from headrace.order.streams import Draws
+from headrace.order.share import Share
 from headrace.system.runtime import runtime
 from headrace.topology.detection import Topology, detect_quietly
 
-_SAMPLES_DEALT_AT_ONCE = 4096
 _SAMPLES_READ_AT_ONCE = 256
 _BYTES_READ_AT_ONCE = 4 << 20
 
@@ -96,35 +93,25 @@ def _own_samples(plan: Plan, topology: Topology, epoch: int) -> Iterator[Any]:
     largest = max(source.sample_bytes for source in catalog.sources)
     at_once = int(np.clip(_BYTES_READ_AT_ONCE // max(largest, 1), 1, _SAMPLES_READ_AT_ONCE))
 
-    def batches() -> Iterator[Draws]:
-        for positions in _own_positions(plan, topology, epoch):
-            draws = stream.draws(epoch, positions)
-            yield from (draws[:, start : start + at_once] for start in range(0, len(positions), at_once))
-
-    horizon = Horizon(catalog, stream, [batches()], at_once, topology)
-    for draws in batches():
+    worker = get_worker_info()
+    share = Share(
+        stream=stream,
+        epoch=epoch,
+        size=catalog.size,
+        topology=topology,
+        worker=worker.id if worker else 0,
+        workers=worker.num_workers if worker else 1,
+        shuffled=plan.shuffled,
+        drop_last=plan.shuffled if plan.preferences.drop_last is None else plan.preferences.drop_last,
+        batch_size=at_once,
+    )
+    prefetch = prefetch_share(catalog, share, in_worker=worker is not None)
+    for draws in share.batches():
         replaced: list[str] = []
-        horizon.advance(draws.shape[1])
         samples = maker.samples(draws, replaced)
+        prefetch.advance(draws.shape[1])
         replacements.add(len(samples), replaced)
         yield from samples
-
-
-def _own_positions(plan: Plan, topology: Topology, epoch: int) -> Iterator[Ints]:
-    """This worker's positions. Every rank deals to its workers alike, so equal shares give equal counts of batches."""
-    worker = get_worker_info()
-    number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-    size, ranks = plan.catalog.size, topology.world_size
-    first = 0 if plan.catalog.kind == "concatenated" else epoch * size
-    even = size - size % ranks
-    step = _SAMPLES_DEALT_AT_ONCE * workers * ranks
-    for start in range(0, even, step):
-        share = deal(first + start, 1, min(step, even - start), topology, shuffled=plan.shuffled)
-        if number < len(share):
-            yield share[number::workers]
-    drop_last = plan.shuffled if plan.preferences.drop_last is None else plan.preferences.drop_last
-    if not drop_last and topology.rank < size - even and even // ranks % workers == number:
-        yield np.array([first + even + topology.rank])
 
 
 class _SharedWithWorkers:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.datasets.fetch_ahead import bytes_read_together
+from headrace.datasets.prefetching import read_around_bytes
 from headrace.datasets.sources import Catalog, Source, StoredSource
 from headrace.datasets.stacks import interleave, same_form
 from headrace.datasets.transforms import Function, Seeds, apply, generators_restored, seed_generators, seeds_from
@@ -32,7 +32,7 @@ class SampleMaker:
     def __init__(self, catalog: Catalog, stream: Stream) -> None:
         self.catalog = catalog
         self._read_around = dict(
-            zip(catalog.sources, map(bytes_read_together, catalog.sources, stream.tracks), strict=True)
+            zip(catalog.sources, map(read_around_bytes, catalog.sources, stream.tracks), strict=True)
         )
         self._keys = np.array([hash_key(_SAMPLE_SEEDS, stream.seed, track.key) for track in stream.tracks], np.uint64)
 

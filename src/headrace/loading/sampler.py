@@ -8,6 +8,7 @@ from torch.utils.data import Sampler
 from headrace.arguments import whole_number
 from headrace.datasets.base import CatalogDataset, catalog_of
 from headrace.datasets.planning import Plan, checked_preferences
+from headrace.datasets.prefetching import prefetched_tickets
 from headrace.errors import HeadraceError, warn
 from headrace.loading.cursor import Batching, Cursor
 from headrace.loading.feed import is_called_from
@@ -101,5 +102,5 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
         return indices
 
     def _batches(self, start: Position) -> Generator[tuple[Ticket, list[int]], None, None]:
-        for ticket in self._cursor.schedule.tickets(start):
+        for ticket in prefetched_tickets(self._cursor.plan.catalog, self._cursor.schedule, start):
             yield ticket, ticket.draws[2].tolist()

@@ -12,8 +12,8 @@ from headrace.errors import HeadraceError
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
-from headrace.storage.cache.fetcher import Fetcher, Follow
 from headrace.storage.cache.frames import CachedFrames, Frame
+from headrace.storage.cache.prefetching import Follow, RangePrefetcher
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.stores.local import explained
 from headrace.system.gather import Bytes, MappedFile, Region, UnreadableRangeError, each_range, gather
@@ -40,7 +40,7 @@ class RangeReader(Generic[AnyBlob]):
     few array operations however many samples and files there are.
     """
 
-    _fetcher: Fetcher | None
+    _prefetcher: RangePrefetcher | None
 
     def __init__(self, count: int, open_blob: Callable[[int], AnyBlob], cache: Cache) -> None:
         self._count, self._open_blob, self._cache = count, open_blob, cache
@@ -90,14 +90,14 @@ class RangeReader(Generic[AnyBlob]):
         """
         if not len(blobs):
             return
-        if self._fetcher is None:
-            self._fetcher = Fetcher(RangeReader(self._count, self._open_blob, self._cache), self._cache)
-            weakref.finalize(self, self._fetcher.stop)
-        self._fetcher.expect(blobs, starts, sizes, follow)
+        if self._prefetcher is None:
+            self._prefetcher = RangePrefetcher(RangeReader(self._count, self._open_blob, self._cache), self._cache)
+            weakref.finalize(self, self._prefetcher.stop)
+        self._prefetcher.expect(blobs, starts, sizes, follow)
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._fetcher = None
+        self._prefetcher = None
         self._opens_slowly = False
         self._forget()
 

@@ -44,6 +44,10 @@ class Store(ABC):
         """The file's path, if it is on a local disk that is quick enough to be read in place."""
         return None
 
+    def suits_prefetcher(self) -> bool:
+        """Whether the data must be downloaded, and a copy of this store in another process would get the same."""
+        return self.fast_path("") is None
+
     @abstractmethod
     def read(self, name: str, start: int = 0, stop: int | None = None, *, version: str | None = None) -> bytes:
         """A range of a file, shorter only if the file ends first. Raises `MissingFileError`.

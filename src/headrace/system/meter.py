@@ -21,11 +21,12 @@ class _Meter:
         self._clocks = threading.local()
         self.requests: dict[object, str] = {}
         """The requests to storage that are under way."""
+        self.prefetcher_requests: list[str] = []
         self.samples: dict[int, tuple[Any, int]] = {}
         """For each thread, the source and index of the sample that it is transforming."""
 
     def count(self, counts: Mapping[str, int]) -> None:
-        """Add to "downloaded_bytes", "retries", "cache_hits" or "cache_misses"."""
+        """Add to "downloaded_bytes", "retries", "failed_prefetches", "cache_hits" or "cache_misses"."""
         with self._lock:
             self._counts.update(counts)
 
@@ -61,10 +62,14 @@ class _Meter:
         finally:
             self.requests.pop(token, None)
 
+    def requests_under_way(self) -> list[str]:
+        """A few of them, this process's own first."""
+        return [*dict.fromkeys([*sorted(self.requests.copy().values()), *self.prefetcher_requests])][:8]
+
     def activity(self) -> list[str]:
         """Lines for a report. It takes no lock, so a signal handler may call it."""
         lines = [f"Transforming sample {index} of {source.label}" for source, index in list(self.samples.values())]
-        return lines + [f"Trying to {what}" for what in sorted(set(self.requests.copy().values()))[:8]]
+        return lines + [f"Trying to {what}" for what in self.requests_under_way()]
 
 
 def stack_of(thread: int) -> str:

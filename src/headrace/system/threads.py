@@ -11,6 +11,7 @@ from headrace.system.runtime import runtime
 T = TypeVar("T")
 R = TypeVar("R")
 
+_NAME = "headrace"
 REQUESTS_IN_FLIGHT = 32
 _FEWEST_IN_FLIGHT = 8
 _BYTES_IN_FLIGHT = 1 << 25
@@ -24,9 +25,13 @@ def requests_in_flight(request_bytes: float) -> int:
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[work], name="headrace", daemon=True)
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[work], name=_NAME, daemon=True)
     thread.start()
     return thread
+
+
+def has_working_threads() -> bool:
+    return any(thread.name == _NAME for thread in threading.enumerate())
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int = REQUESTS_IN_FLIGHT) -> list[R]:

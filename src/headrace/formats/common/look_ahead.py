@@ -4,10 +4,11 @@ import copy
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from headrace.errors import log
 from headrace.order import Ints
+from headrace.storage.cache.downloads import prefetching
 from headrace.storage.ranges import RangeReader
 from headrace.system.threads import start_thread
 
@@ -35,8 +36,9 @@ class LookAhead:
         with self._lock:
             self._latest = find
             if not self._is_working:
-                start_thread(self._work)
-                self._is_working = True
+                with suppress(RuntimeError):  # No more threads are to be had.
+                    start_thread(self._work)
+                    self._is_working = True
 
     def _work(self) -> None:
         done = None
@@ -45,9 +47,6 @@ class LookAhead:
                 if (find := self._latest) is done:
                     self._is_working = False
                     return
-            try:
+            with prefetching():
                 self._data.expect(*find(self._scout))
-            except Exception as error:
-                # Whoever reads these samples will meet the same fault, and can report it.
-                log.debug(f"Looking ahead failed with {type(error).__name__}.")
             done = find

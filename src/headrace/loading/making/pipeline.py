@@ -4,22 +4,19 @@ import os
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
-from headrace.datasets.fetch_ahead import Horizon
+from headrace.datasets.prefetching import TicketPrefetch
 from headrace.datasets.sources import Catalog
 from headrace.loading.making.batches import BatchMaker, Job, Made
 from headrace.loading.making.statistics import Statistics
 from headrace.loading.making.watchdog import watchdog
 from headrace.loading.making.workers import Workers
 from headrace.order.schedule import Position, Schedule, Ticket
-from headrace.storage.cache.downloads import downloads
 from headrace.system.meter import meter
 
-# For so long at most, the first batch from remote data keeps other downloads waiting, and other workers idle.
-_HEAD_START_SECONDS = 2
+# For so long at most, the first batch from remote data keeps other workers idle, and the prefetcher waiting.
 _IDLE_WORKERS_SECONDS = 0.5
 
 
@@ -39,10 +36,9 @@ class Pipeline:
         self._position: Position | None = start
         self._owner = os.getpid()
         self._groups = _groups(schedule.epochs(start), maker.batches_per_job(schedule.batch_size))
-        future = ((ticket.draws for ticket in epoch) for epoch in schedule.epochs(start))
-        self._horizon = Horizon(catalog, schedule.stream, future, schedule.batch_size, schedule.topology)
+        self._prefetch = TicketPrefetch(catalog, schedule, start)
         self._in_flight: deque[list[Ticket]] = deque()
-        self._hurries = self._horizon.is_worth_hurrying
+        self._urgent = self._prefetch.first_batch_is_urgent
 
     def is_at(self, schedule: Schedule, position: Position) -> bool:
         """Whether the batches that come next are the ones wanted. A forked child can't use its parent's workers."""
@@ -53,8 +49,7 @@ class Pipeline:
         self._position = None
         while True:
             began = time.perf_counter()
-            with downloads.held_back(_HEAD_START_SECONDS) if self._hurries else nullcontext():
-                tickets, made = self._next_made(timeout)
+            tickets, made = self._next_made(timeout)
             statistics.add_seconds(made.seconds, len(self._workers or ()) or 1)
             statistics.add_seconds(meter.take_seconds())
             statistics.replacements.add(sum(ticket.real for ticket in tickets), made.replaced)
@@ -79,7 +74,9 @@ class Pipeline:
         awaited = f"rank {self.schedule.topology.rank}'s batch of step {tickets[0].step}"
         with watchdog.watching(awaited, timeout, workers.reports if workers else None):
             if not workers:
-                return tickets, self._maker(self._job(tickets))
+                made = self._maker(self._job(tickets))
+                self._prefetch.advance(tickets)
+                return tickets, made
             made = workers.receive(awaited)
         self._keep_busy(workers)
         return self._in_flight.popleft(), made
@@ -91,10 +88,10 @@ class Pipeline:
             workers.send(job := self._job(in_flight[-1]))
             if job.urgent:
                 workers.wait(_IDLE_WORKERS_SECONDS)
+            self._prefetch.advance(in_flight[-1])
 
     def _job(self, tickets: list[Ticket]) -> Job:
-        job, self._hurries = Job.of(tickets)._replace(urgent=self._hurries), False
-        self._horizon.advance(job.draws.shape[1])
+        job, self._urgent = Job.of(tickets)._replace(urgent=self._urgent), False
         return job
 
 

@@ -3,8 +3,8 @@
     <hash of a key>/10-27         frames 10 to 26, then a hash of each: an *extent*
     <hash of a key>/27-43.part    a *promise*: room for an extent that someone will need
 
-Whoever locks a promise fetches it, and renames it when it is whole. So a reader that gets there before the fetcher
-does the fetcher's job, and what a killed process leaves is a promise like any other.
+Whoever locks a promise fetches it, and renames it when it is whole. So a reader that gets there before the prefetcher
+does its job, and what a killed process leaves is a promise like any other.
 """
 
 import multiprocessing
@@ -32,7 +32,7 @@ from headrace.system.runtime import runtime
 
 HASH_BYTES = 8
 
-Span = tuple[int, int]
+FrameRange = tuple[int, int]
 """A first frame, and the one after the last."""
 
 # A large file's extents are spread over folders, so that finding one lists only a few names.
@@ -64,7 +64,8 @@ class Cache:
 
     def __init__(self, root: str, limit: int | None) -> None:
         self.space, self._arguments = Space(root, limit), (root, limit)
-        self._warned = False
+        self.warning: str | None = None
+        """What it has said about its lack of room."""
         self._start_afresh()
         runtime.after_fork(self._start_afresh)
 
@@ -92,12 +93,12 @@ class Cache:
             self.warn_reader(len(content))
         return content
 
-    def cover(self, blob: Blob, spans: list[Span], stamp: int, keep: Container[Extent] = ()) -> list[Extent]:
+    def cover(self, blob: Blob, spans: list[FrameRange], stamp: int, keep: Container[Extent] = ()) -> list[Extent]:
         """Extents that hold these frames, with gaps promised. All get this stamp, but for those in `keep`."""
         folders = self._by_folder(blob, spans)
         return [extent for folder, cuts in folders for extent in self._cover_in(folder, blob, cuts, stamp, keep)]
 
-    def whole(self, blob: Blob, spans: list[Span]) -> list[Extent]:
+    def whole(self, blob: Blob, spans: list[FrameRange]) -> list[Extent]:
         """The extents that have some of these frames already. It changes nothing."""
         folders = self._by_folder(blob, spans)
         return [extent for folder, cuts in folders for extent in _split(self._list(folder), cuts)[0] if extent.ready]
@@ -135,15 +136,13 @@ class Cache:
             self.space.remove(extent.path)
 
     def warn_reader(self, size: int) -> None:
-        """A read of `size` bytes could not be kept. Where someone fetches ahead, the warning is left to them."""
+        """A read of `size` bytes could not be kept. Where someone prefetches, the warning is left to them."""
         if not multiprocessing.current_process().daemon and (not self.needs or disk_cost(size) > self.space.limit > 0):
             self.warn_once(size)
 
     def warn_once(self, at_least: int = 0) -> None:
-        with self._needs_lock:
-            if self._warned:
-                return
-            self._warned = True
+        if self.warning:
+            return
         hinted = self.needed()
         megabytes = -(-max(hinted, at_least) * 11 // 10**7)
         needs = f"about {megabytes} MB" if hinted else f"at least {megabytes} MB, and about 2 GB a source to shuffle"
@@ -152,10 +151,17 @@ class Cache:
         else:
             problem = f"is limited to {self.space.limit / 1e6:.3g} MB"
             fix = "Raise max_cache_size, or shuffle with fewer lanes."
-        warn(f"The cache at {self.space.root} {problem}, so reading will be slower. It needs {needs}. {fix}")
+        self.warn_with(f"The cache at {self.space.root} {problem}, so reading will be slower. It needs {needs}. {fix}")
+
+    def warn_with(self, message: str) -> None:
+        with self._needs_lock:
+            if self.warning:
+                return
+            self.warning = message
+        warn(message)
 
     def note_need(self, owner: object, size: int) -> None:
-        """`owner` fetches ahead, and wants this much room."""
+        """`owner` prefetches, and wants this much room."""
         with self._needs_lock:
             self.needs[owner] = size
 
@@ -170,9 +176,9 @@ class Cache:
     def _folder(self, key: str, number: int) -> str:
         return f"{self.space.root}/{xxhash.xxh3_128_hexdigest(f'{number} {key}'.encode(errors='surrogatepass'))}"
 
-    def _by_folder(self, blob: Blob, spans: list[Span]) -> list[tuple[str, list[Span]]]:
+    def _by_folder(self, blob: Blob, spans: list[FrameRange]) -> list[tuple[str, list[FrameRange]]]:
         per_folder = max(_BYTES_PER_FOLDER // blob.frame_bytes, 1)
-        by_number: dict[int, list[Span]] = {}
+        by_number: dict[int, list[FrameRange]] = {}
         for first, stop in spans:
             for number in range(first // per_folder, (stop - 1) // per_folder + 1):
                 cut = max(first, number * per_folder), min(stop, (number + 1) * per_folder)
@@ -187,7 +193,7 @@ class Cache:
         return [Extent(folder, *row) for row in sorted((int(each[1]), int(each[2]), not each[3]) for each in matches)]
 
     def _cover_in(
-        self, folder: str, blob: Blob, spans: list[Span], stamp: int, keep: Container[Extent]
+        self, folder: str, blob: Blob, spans: list[FrameRange], stamp: int, keep: Container[Extent]
     ) -> list[Extent]:
         found, gaps = _split(self._list(folder), spans)
         for extent in found:
@@ -263,7 +269,7 @@ def _is_at(descriptor: int, path: str) -> bool:
         return False
 
 
-def _split(listed: list[Extent], spans: list[Span]) -> tuple[list[Extent], list[Span]]:
+def _split(listed: list[Extent], spans: list[FrameRange]) -> tuple[list[Extent], list[FrameRange]]:
     """The extents that overlap these spans, and the gaps between them. The spans must not overlap each other."""
     found: dict[Extent, None] = {}
     gaps = []
@@ -300,6 +306,10 @@ def _default_folder() -> Path:
 
 
 _caches: "weakref.WeakValueDictionary[tuple[str, int | None], Cache]" = weakref.WeakValueDictionary()
+
+
+def open_caches() -> list[Cache]:
+    return [cache for reference in _caches.valuerefs() if (cache := reference())]
 
 
 def _cache_at(root: str, limit: int | None) -> Cache:

@@ -8,11 +8,27 @@ from contextlib import contextmanager
 from functools import partial
 
 from headrace.errors import log
+from headrace.storage.stores.retries import in_background
+from headrace.system.meter import meter
 from headrace.system.runtime import runtime
 from headrace.system.threads import requests_in_flight, start_thread
 
 _MAX_BYTES_IN_FLIGHT = 1 << 28
 _ALWAYS_IN_FLIGHT = 2
+
+
+@contextmanager
+def prefetching() -> Iterator[None]:
+    """Around each piece of work that is done ahead. It may fail: whoever reads the bytes will meet the same fault."""
+    token = in_background.set(True)
+    with runtime.busy(background=True):
+        try:
+            yield
+        except Exception as error:
+            meter.count({"failed_prefetches": 1})
+            log.debug(f"Prefetching failed with {type(error).__name__}.")
+        finally:
+            in_background.reset(token)
 
 
 class _Downloads:
@@ -24,7 +40,6 @@ class _Downloads:
         self._waiting: list[tuple[float, int, int, Callable[[], None]]] = []
         self._arrivals = itertools.count()
         self._running = self._running_bytes = 0
-        self._holds: set[object] = set()
 
     def add(self, download: Callable[[], None], size: int, turn: float) -> None:
         """The lowest `turn` goes first."""
@@ -32,28 +47,9 @@ class _Downloads:
             heapq.heappush(self._waiting, (turn, next(self._arrivals), size, download))
         self._start_more()
 
-    @contextmanager
-    def held_back(self, seconds: float) -> Iterator[None]:
-        """Begin no download during the block, or for `seconds` if it lasts longer."""
-        self._holds.add(over := threading.Event())
-
-        def release() -> None:
-            over.wait(seconds)
-            self._holds.discard(over)
-            self._start_more()
-
-        try:
-            start_thread(release)
-        except RuntimeError:
-            self._holds.discard(over)
-        try:
-            yield
-        finally:
-            over.set()
-
     def _take(self) -> tuple[int, Callable[[], None]] | None:
         with self._lock:
-            if self._holds or not self._waiting:
+            if not self._waiting:
                 return None
             if self._running >= requests_in_flight(self._running_bytes / max(self._running, 1)):
                 return None
@@ -73,12 +69,8 @@ class _Downloads:
 
     def _work(self, task: tuple[int, Callable[[], None]] | None) -> None:
         while task:
-            try:
-                with runtime.busy(background=True):
-                    task[1]()
-            except Exception as error:
-                # Whoever reads these bytes will meet the same fault, and can report it.
-                log.debug(f"Fetching ahead failed with {type(error).__name__}.")
+            with prefetching():
+                task[1]()
             self._finish(task[0])
             task = self._take()
 

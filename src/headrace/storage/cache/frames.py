@@ -12,7 +12,7 @@ import xxhash
 
 from headrace.errors import HeadraceError
 from headrace.storage.blobs import Blob
-from headrace.storage.cache.cache import HASH_BYTES, Cache, Extent, Span, stored_bytes
+from headrace.storage.cache.cache import HASH_BYTES, Cache, Extent, FrameRange, stored_bytes
 from headrace.storage.cache.space import disk_cost
 from headrace.storage.hints import ReadHints
 from headrace.storage.store import DamagedFileError
@@ -144,7 +144,7 @@ class CachedFrames:
         candidates = (frame for span in short for frame in range(*span))
         return [frame for frame in candidates if not any(each.first <= frame < each.stop for each in cached)]
 
-    def _find(self, number: int, spans: list[Span], stamp: int) -> list[tuple[Extent, _Piece | None]]:
+    def _find(self, number: int, spans: list[FrameRange], stamp: int) -> list[tuple[Extent, _Piece | None]]:
         """Extents for these spans, mapped if they are whole. One that was listed may be gone, so look twice."""
         for _ in range(2):
             extents = self._cache.cover(self._blobs[number], spans, stamp)
@@ -153,7 +153,7 @@ class CachedFrames:
                 break
         return found
 
-    def _fetch(self, number: int, extent: Extent, wanted: list[Span]) -> list[_Piece]:
+    def _fetch(self, number: int, extent: Extent, wanted: list[FrameRange]) -> list[_Piece]:
         blob = self._blobs[number]
         timeout = _WAIT_TIMEOUT_SECONDS + stored_bytes(blob, extent) / 1e6
         try:
@@ -170,7 +170,7 @@ class CachedFrames:
             return [_Piece(number, extent.first, extent.stop, HeldBytes(content))]
         return self._hold(number, wanted)
 
-    def _hold(self, number: int, spans: list[Span]) -> list[_Piece]:
+    def _hold(self, number: int, spans: list[FrameRange]) -> list[_Piece]:
         return [_Piece(number, *span, HeldBytes(load(self._blobs[number], *span))) for span in spans]
 
     def _map(self, number: int, extent: Extent) -> _Piece | None:
@@ -193,15 +193,15 @@ def load(blob: Blob, first: int, stop: int) -> bytes:
     return content
 
 
-def _spans(frames: list[int]) -> list[Span]:
+def _spans(frames: list[int]) -> list[FrameRange]:
     """[1, 2, 5] gives [(1, 3), (5, 6)]."""
-    spans: list[Span] = []
+    spans: list[FrameRange] = []
     for frame in frames:
         spans.append((spans.pop()[0] if spans and spans[-1][1] == frame else frame, frame + 1))
     return spans
 
 
-def _groups(frames: list[int], blob: Blob, group_bytes: int) -> list[Span]:
+def _groups(frames: list[int], blob: Blob, group_bytes: int) -> list[FrameRange]:
     """The spans of the groups that hold these sorted frames."""
     size, count = max(1, group_bytes // blob.frame_bytes), -(-blob.size // blob.frame_bytes)
     groups = _spans(list(dict.fromkeys(frame // size for frame in frames)))

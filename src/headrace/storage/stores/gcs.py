@@ -11,6 +11,7 @@ from google.auth import exceptions as auth_errors
 from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 
+from headrace.compat.google import session_of, turn_off_bucket_tracing
 from headrace.storage.options import GCS_CLIENT, Options, switch
 from headrace.storage.store import FileInfo
 from headrace.storage.stores.remote import BucketStore, Page
@@ -43,11 +44,11 @@ class GcsStore(BucketStore):
         if self._anonymous:
             arguments["credentials"] = AnonymousCredentials()  # type: ignore[no-untyped-call, unused-ignore]
         client = Client(**arguments)
-        # Only for tracing, it would ask about the bucket on a thread of its own, which most readers are not allowed to.
-        client._bucket_metadata_cache = None
-        if not getattr(client._http, "is_mtls", False):
+        turn_off_bucket_tracing(client)
+        session = session_of(client)
+        if not getattr(session, "is_mtls", False):
             for scheme in ("http://", "https://"):
-                client._http.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=4 * REQUESTS_IN_FLIGHT))
+                session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=4 * REQUESTS_IN_FLIGHT))
         return client
 
     def _diagnose(self, error: Exception) -> Fault:

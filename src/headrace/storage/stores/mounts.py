@@ -50,7 +50,7 @@ class SlowMountStore(LocalStore):
                         raise Fault(Cause.BROKEN, os.strerror(error.errno)) from None
                     raise
 
-        attempt = once if stop is None else partial(self._retries.race, once, max(stop - start, 0))
+        attempt = once if stop is None else partial(self._retries.hedged, once, max(stop - start, 0))
         data = self._retries.persist(f"read {self.root / name}", attempt)
         meter.count({"downloaded_bytes": len(data)})
         return data

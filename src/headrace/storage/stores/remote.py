@@ -74,7 +74,7 @@ class RemoteStore(Store):
     def _request(self, action: str, name: str, send: Callable[[Any], T], size: int | None = None) -> T:
         """Send until it works or can't. With a `size`, the request changes nothing and may be sent twice at once."""
         once = partial(self._send_once, send)
-        attempt = once if size is None else partial(self._retries.race, once, size)
+        attempt = once if size is None else partial(self._retries.hedged, once, size)
         persist = partial(self._retries.persist, f"{action} {self.url_of(name)}", attempt)
         try:
             return persist()

@@ -1,4 +1,4 @@
-"""Outlast faults that pass: try again with backoff, and race a second request against a straggler."""
+"""Outlast faults that pass: try again with backoff, and send a hedged request when one straggles."""
 
 import queue
 import random
@@ -25,14 +25,14 @@ _STALL_SECONDS = 30
 _FIRST_CONTACT_SECONDS = 10
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 15
 _QUIET_SECONDS, _REMINDER_SECONDS = 5, 60
-_SOONEST_SECOND_REQUEST_SECONDS = 0.5
+_SOONEST_HEDGE_SECONDS = 0.5
 _TIMES_TO_JUDGE_BY = 8
 
 # Not the global generator: training code seeds that, alike on every rank.
 _jitter = random.SystemRandom()
 
-still_wanted: ContextVar[Callable[[], bool]] = ContextVar("still_wanted", default=lambda: True)
-"""Work in the background sets this, so that its retries end once nobody waits for it."""
+in_background: ContextVar[bool] = ContextVar("in_background", default=False)
+"""Whether this thread prefetches. It then gives up early and quietly, and leaves a lasting fault to the reader."""
 
 
 class Cause(Enum):
@@ -80,12 +80,13 @@ class Fault(Exception):
 
 
 class Retries:
-    """One store's patience, and what it has learnt of the store's pace."""
+    """One store's timeouts, and what it has learnt of the store's pace."""
 
     def __init__(self, options: Options) -> None:
         self.stall_seconds = seconds(options, "stall_seconds", _STALL_SECONDS)
-        self._patience = seconds(options, "retry_seconds", _RETRY_SECONDS)
-        self._patient_from_start = "retry_seconds" in options
+        self._retry_seconds = seconds(options, "retry_seconds", _RETRY_SECONDS)
+        self._has_explicit_timeout = "retry_seconds" in options
+        self._soonest_hedge = _SOONEST_HEDGE_SECONDS
         self.has_answered = False
         self._paces: deque[float] = deque(maxlen=64)
         self._complained_at: float | None = None
@@ -100,21 +101,21 @@ class Retries:
             except Fault as fault:
                 if fault.cause not in _PASSING:
                     raise
-                trusted = self.has_answered or self._patient_from_start
+                trusted = self.has_answered or self._has_explicit_timeout
                 doubted = not trusted and fault.cause in (Cause.UNREACHABLE, Cause.EXPIRED)
-                patience = _FIRST_CONTACT_SECONDS if doubted else self._patience
+                timeout = _FIRST_CONTACT_SECONDS if doubted else self._retry_seconds
                 waited = time.monotonic() - began
-                if waited >= patience or not still_wanted.get()():
+                if waited >= timeout or (in_background.get() and waited >= _QUIET_SECONDS):
                     suspect = "the credentials" if fault.cause is Cause.EXPIRED else "the address and the network"
                     raise HeadraceError(
                         f"Can't {what}: it still fails after {waited:.0f} s ({fault}). Check {suspect}, or wait "
                         'longer with storage_options={"retry_seconds": ...}.'
                     ) from None
                 if waited > _QUIET_SECONDS:
-                    self._complain(what, fault, patience - waited)
+                    self._complain(what, fault, timeout - waited)
                 meter.count({"retries": 1})
                 with meter.timing("download"), meter.requesting(f"{what} again, after {fault}"):
-                    time.sleep(min(fault.retry_after + _jitter.uniform(0, ceiling), patience - waited))
+                    time.sleep(min(fault.retry_after + _jitter.uniform(0, ceiling), timeout - waited))
                 ceiling = min(2 * ceiling, _LONGEST_PAUSE_SECONDS)
             else:
                 self.has_answered = True
@@ -123,7 +124,7 @@ class Retries:
                     log.info(f"Storage answers again: could {what} after {time.monotonic() - began:.0f} s.")
                 return result
 
-    def race(self, attempt: Callable[[], T], size: int) -> T:
+    def hedged(self, attempt: Callable[[], T], size: int) -> T:
         """Make a read of about `size` bytes, and up to two more if it takes far longer than usual. The first wins."""
         outcomes: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
         work = 1 + size / 1e6
@@ -143,7 +144,7 @@ class Retries:
         usual = statistics.median(paces) if len(paces) >= _TIMES_TO_JUDGE_BY else 0.4
         # A socket's own time limit never ends a body that trickles.
         limit = self.stall_seconds * (2 + work)
-        first = max(5 * usual * work, _SOONEST_SECOND_REQUEST_SECONDS)
+        first = max(5 * usual * work, self._soonest_hedge)
         for wait in (first, 8 * first, limit) if 8 * first < limit else (min(first, limit), limit):
             start_thread(run)
             try:

@@ -13,7 +13,7 @@ from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
-from headrace.compat.botocore import load_certificates_once
+from headrace.compat.botocore import is_hooked, load_certificates_once
 from headrace.errors import HeadraceError
 from headrace.storage.options import S3_CLIENT, S3_SESSION, Options, switch
 from headrace.storage.store import FileInfo
@@ -64,6 +64,9 @@ class S3Store(BucketStore):
             raise HeadraceError("storage_options['config'] must be a botocore.config.Config.")
         if not str(options.get("endpoint_url", "http://")).startswith(("http://", "https://")):
             raise HeadraceError("storage_options['endpoint_url'] must start with http:// or https://.")
+
+    def suits_prefetcher(self) -> bool:
+        return not is_hooked()
 
     def _connect(self) -> _Client:
         stall = self._retries.stall_seconds

@@ -2,7 +2,8 @@
 
 boto3 works out the endpoint, region and headers anew for each request, and holds the interpreter meanwhile. Here it
 does so once for a bucket. Later requests copy that one, and use botocore's own credentials, signer and connections.
-Whatever is unusual, such as a refusal or another kind of signature, is left to boto3.
+Whatever is unusual, such as a refusal or another kind of signature, is left to boto3. So is every request once
+something else has hooked botocore: a mock or a tracer must see them all.
 """
 
 import re
@@ -16,7 +17,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.response import StreamingBody
 
-from headrace.compat.botocore import connections_of
+from headrace.compat.botocore import connections_of, is_hooked
 from headrace.storage.stores.retries import Cause, Fault
 
 _BEFORE_SEND = "before-send.s3.GetObject"
@@ -44,6 +45,8 @@ class RangeGetter:
 
     def get(self, bucket: str, key: str, wanted: str) -> Any:
         """The `Body`, `ETag` and `ContentRange` of `get_object`, for the Range header `wanted`."""
+        if is_hooked():
+            return self._client.get_object(Bucket=bucket, Key=key, Range=wanted)
         if route := self._routes.get(bucket):
             try:
                 answer = self._copy(route, key, wanted)
@@ -69,10 +72,7 @@ class RangeGetter:
         request = AWSRequest("GET", route.address + _quoted(key), headers, stream_output=True)
         if route.region:
             S3SigV4Auth(self._credentials().get_frozen_credentials(), "s3", route.region).add_auth(request)
-        request = request.prepare()
-        # Mocks such as moto answer in this hook, and then nothing may reach the network.
-        _, answer = self._client.meta.events.emit_until_response(_BEFORE_SEND, request=request)
-        answer = answer or self._connections.send(request)
+        answer = self._connections.send(request.prepare())
         body = StreamingBody(answer.raw, answer.headers.get("Content-Length"))
         if answer.status_code in (200, 206):
             span = answer.headers.get("Content-Range", "bytes 0-")

@@ -8,29 +8,32 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.errors import log
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
-from headrace.storage.cache.cache import Cache, Extent, Span, stored_bytes
-from headrace.storage.cache.downloads import downloads
+from headrace.storage.cache.cache import Cache, Extent, FrameRange, stored_bytes
+from headrace.storage.cache.downloads import downloads, prefetching
 from headrace.storage.cache.frames import load
 from headrace.storage.cache.space import disk_cost
-from headrace.storage.stores.retries import still_wanted
 from headrace.system.threads import start_thread
 
-if TYPE_CHECKING:
-    from headrace.storage.ranges import RangeReader
 
-Follow = Callable[["RangeReader[Any]", Ints, Ints, Ints], tuple[Ints, Ints]]
-"""Given a reader and ranges that hold offsets (blobs, starts, sizes): the start and size of what each points to."""
+class Scout(Protocol):
+    """A `RangeReader` for looking up offsets."""
+
+    def blobs(self, numbers: Ints) -> Sequence[Blob]: ...
+
+
+Follow = Callable[[Any, Ints, Ints, Ints], tuple[Ints, Ints]]
+"""Given the scout and ranges that hold offsets (blobs, starts, sizes): the start and size of what each points to."""
 
 _Range = tuple[int, int, int]
 """A blob's number, a start and a size."""
@@ -69,8 +72,8 @@ class _Plan:
         return self.refused or self.taken > self.room
 
 
-class Fetcher:
-    def __init__(self, scout: "RangeReader[Any]", cache: Cache) -> None:
+class RangePrefetcher:
+    def __init__(self, scout: Scout, cache: Cache) -> None:
         """`scout` is a reader of its own, so that looking up offsets never holds up a batch."""
         self._scout, self._cache = scout, cache
         self._lock = threading.Lock()
@@ -84,18 +87,15 @@ class Fetcher:
         with self._lock:
             self._hints.append((np.stack([blobs, starts, sizes], axis=1), follow))
             if not self._planning:
-                start_thread(self._keep_planning)
-                self._planning = True
+                with suppress(RuntimeError):  # No more threads are to be had. Readers will fetch for themselves.
+                    start_thread(self._keep_planning)
+                    self._planning = True
 
     def stop(self) -> None:
         """Takes no lock, because the garbage collector calls it."""
         self._stopped = True
 
-    def _is_wanted(self) -> bool:
-        return not self._stopped
-
     def _keep_planning(self) -> None:
-        still_wanted.set(self._is_wanted)
         while True:
             with self._lock:
                 if self._stopped or not self._hints:
@@ -105,11 +105,8 @@ class Fetcher:
                 while self._hints and self._hints[0][1] is follow:
                     parts.append(self._hints.popleft()[0])
             began = time.thread_time()
-            try:
-                self._carry_out(list(dict.fromkeys(map(tuple, np.concatenate(parts).tolist()))), follow)
-            except Exception as error:
-                log.debug(f"Planning ahead failed with {type(error).__name__}.")
-            # Hints that come thick and fast are taken together, which leaves the interpreter to the training loop.
+            self._carry_out(list(dict.fromkeys(map(tuple, np.concatenate(parts).tolist()))), follow)
+            # Hints that come thick and fast are taken together, which saves processor time.
             time.sleep(min(3 * (time.thread_time() - began), _LONGEST_REST_SECONDS))
 
     def _carry_out(self, ranges: list[_Range], follow: Follow | None) -> None:
@@ -125,17 +122,15 @@ class Fetcher:
             count = sum(ranges[place][0] == ranges[fresh[0]][0] for place in fresh[:_LARGEST_GROUP])
         while done < len(fresh) and not self._stopped and not (costs and plan.is_full):
             places = fresh[done : done + count]
-            try:
+            with prefetching():
                 costs += [self._promise(plan, places)] * len(places)
-            except Exception as error:
-                # Whoever reads these bytes will meet the same fault, and can report it.
-                log.debug(f"Looking ahead failed with {type(error).__name__}.")
             done, count = done + count, min(2 * count, _LARGEST_GROUP)
         need = int(sum(costs) * len(ranges) / max(len(costs), 1))
         trouble = self._cache.space.trouble
         self._cache.note_need(self, 2 * plan.largest if in_order and not trouble else need)
         if trouble or self._cache.needed() > limit:
-            self._cache.warn_once()
+            with prefetching():
+                self._cache.warn_once()
 
     def _restamp_known(self, plan: _Plan) -> list[int]:
         """Protect what the last hint had too, before anything is evicted. Returns the places of the other ranges."""
@@ -190,7 +185,6 @@ class Fetcher:
             downloads.add(partial(self._download, blob, extent), size, plan.stamp / 1e9 + place / len(plan.ranges))
 
     def _download(self, blob: Blob, extent: Extent) -> None:
-        still_wanted.set(self._is_wanted)
         try:
             if not self._stopped:
                 self._cache.fill(extent, partial(load, blob, extent.first, extent.stop), blob.frame_bytes, timeout=0)
@@ -204,7 +198,7 @@ def _stamp(plan: _Plan, place: int) -> int:
     return plan.stamp - place * _STAMPS_FOR_A_RANGE - len(plan.placed)
 
 
-def _joined(blobs: list[Blob], starts: Ints, sizes: Ints) -> Iterator[tuple[list[int], Span]]:
+def _joined(blobs: Sequence[Blob], starts: Ints, sizes: Ints) -> Iterator[tuple[list[int], FrameRange]]:
     """Spans of frames for these ranges, each with the rows that it serves. Neighbours that touch are joined."""
     rows: list[int] = []
     first = stop = 0
@@ -221,7 +215,7 @@ def _joined(blobs: list[Blob], starts: Ints, sizes: Ints) -> Iterator[tuple[list
         yield rows, (first, stop)
 
 
-def _pieces(span: Span, most: int) -> Iterator[Span]:
+def _pieces(span: FrameRange, most: int) -> Iterator[FrameRange]:
     """A long span is cut at multiples of `most`, so that ranks whose spans overlap cut them alike."""
     first, stop = span
     return pairwise([first, *(range(first - first % most + most, stop, most) if stop - first > most else ()), stop])

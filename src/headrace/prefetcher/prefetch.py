@@ -1,0 +1,96 @@
+"""Keeps the downloads for one order ahead of whoever reads it."""
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from headrace.errors import log
+from headrace.order.schedule import Position
+from headrace.prefetcher.packing import CannotSendError, pack
+from headrace.prefetcher.planner import Order, Planner, Target, is_first_batch_small, lead_for
+from headrace.prefetcher.process import PrefetcherProcess, prefetchers
+
+# The prefetcher plans a quarter of its lead at a time, so it needs no word of every batch.
+_MESSAGES_IN_A_LEAD = 16
+_FAILURES_TO_JUDGE_BY = 3
+
+
+class Prefetch:
+    """Call `advance` after each batch. Nothing starts before the first call, so the first batch waits for nothing.
+
+    A target that the prefetcher process can't take is served by threads of this process, as all are with
+    `in_threads`. That includes local data, which only needs decompressing.
+    """
+
+    def __init__(self, order: Order, targets: Mapping[int, Target], *, in_threads: bool = False) -> None:
+        self._order, self._targets, self._in_threads = order, targets, in_threads
+        self.first_batch_is_urgent = is_first_batch_small(order, targets)
+        """Whether the first batch should be read with `ReadHints.urgent`."""
+        self._has_begun = False
+        self._planner: Planner | None = None
+        self._remote: _RemotePlanner | None = None
+
+    def advance(self, samples: int, reached: Position | None = None) -> None:
+        """So many more samples have been read, or given to a worker. If `reached` is known, they lead there."""
+        if not self._targets:
+            return
+        if self._remote and self._remote.gets_nothing and not self._in_threads:
+            log.warning("The prefetcher process can't download. Threads of this process take over its work.")
+            self._in_threads, self._has_begun = True, False
+        if not self._has_begun or (self._remote and self._remote.process.has_ended):
+            self._begin()
+        if self._remote:
+            self._remote.advance(samples)
+        if self._planner:
+            self._planner.advance(samples)
+        if reached is None:
+            self._order = replace(self._order, passed=self._order.passed + samples)
+        else:
+            self._order = replace(self._order, start=reached, passed=0)
+
+    def _begin(self) -> None:
+        self._has_begun, self._remote = True, None
+        if not self._in_threads:
+            with suppress(CannotSendError):
+                self._remote = _RemotePlanner(self._order, self._targets)
+        sent = self._remote.targets if self._remote else {}
+        kept = {number: target for number, target in self._targets.items() if number not in sent}
+        self._planner = Planner(self._order, kept) if kept else None
+
+
+class _RemotePlanner:
+    """A `Planner` in the prefetcher process, for those of the targets that can be sent there."""
+
+    def __init__(self, order: Order, targets: Mapping[int, Target]) -> None:
+        self.process: PrefetcherProcess = prefetchers.get()
+        self.targets: dict[int, Target] = {}
+        sent = {}
+        for number, target in targets.items():
+            with suppress(CannotSendError):
+                reader, view = self.process.share(target.reader), self.process.share(target.view)
+                sent[number], self.targets[number] = (reader, view, target.columns, target.sample_bytes), target
+        if not sent:
+            raise CannotSendError
+        self._key = self.process.new_key()
+        self.process.update_environment(now=True)
+        self.process.send("plan", self._key, pack(order).data, sent)
+        weakref.finalize(self, self.process.send, "end_plan", self._key).atexit = False
+        self._stride = lead_for(order, self.targets) // _MESSAGES_IN_A_LEAD
+        self._unsent, self._is_new = 0, True
+        self._counts_before = Counter(dict(self.process.counts))
+
+    @property
+    def gets_nothing(self) -> bool:
+        """Whether it only fails, as when this process has been given certificates or a proxy by patching a library."""
+        now, before = self.process.counts, self._counts_before
+        failures = now["failed_prefetches"] - before["failed_prefetches"]
+        return failures >= _FAILURES_TO_JUDGE_BY and now["downloaded_bytes"] == before["downloaded_bytes"]
+
+    def advance(self, samples: int) -> None:
+        self._unsent += samples
+        if self._is_new or self._unsent >= self._stride:
+            self.process.update_environment()
+            self.process.send("advance", self._key, self._unsent)
+            self._unsent, self._is_new = 0, False
