@@ -26,6 +26,8 @@ class Runtime:
     """The process's clients and locks, and the list of everything else that a forked child must renew."""
 
     def __init__(self) -> None:
+        self.forks = 0
+        """Goes up before and after each fork. Memory that was in use while it changed is shared with a child."""
         self._before_fork: list[Callable[[], object]] = []
         self._after_fork: list[Callable[[], object]] = []
         self._methods_after_fork: weakref.WeakKeyDictionary[object, Callable[[Any], object]]
@@ -102,6 +104,7 @@ class Runtime:
 
     def _close_gate(self) -> None:
         self._gate.acquire()
+        self.forks += 1
         self._waiting_forks.add(threading.get_ident())
         deadline = time.monotonic() + _FORK_TIMEOUT_SECONDS
         while self._may_hold_locks() and time.monotonic() < deadline:
@@ -113,6 +116,7 @@ class Runtime:
         return any(began > stalled or _is_importing(thread) for thread, began in others)
 
     def _resume(self) -> None:
+        self.forks += 1
         self._waiting_forks.discard(threading.get_ident())
         with suppress(RuntimeError):  # Ctrl-C can end the hook before it has the gate.
             self._gate.notify_all()
