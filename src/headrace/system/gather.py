@@ -2,17 +2,21 @@
 
 Reading a mapping from Python raises SIGBUS if the file has shrunk or the disk fails. So nothing here touches a mapped
 byte: the kernel does the copying (`pwritev` into a scratch file in memory), and answers a bad page with an error code.
-For small samples that is also seven times as fast as one `pread` each.
+For small samples that is also seven times as fast as one `pread` each. Where that call is missing or
+forbidden, as on macOS or in a strict container, each range is read from its file.
 """
 
 import ctypes
 import errno
 import mmap
 import os
+import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,12 +33,15 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.pwritev.restype = ctypes.c_ssize_t
-_libc.pwritev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
+_IS_LINUX = sys.platform == "linux"
+if _IS_LINUX:
+    _libc.pwritev.restype = ctypes.c_ssize_t
+    _libc.pwritev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
 
 _RANGES_PER_CALL = 1024  # IOV_MAX
 _SMALLEST_SCRATCH = 1 << 20
 _GROUP_BYTES = 1 << 18
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Region:
@@ -60,15 +67,39 @@ class MappedFile(Region):
 
     def __init__(self, path: Path | str) -> None:
         with open(path, "rb", buffering=0) as file:
-            self.size = os.fstat(file.fileno()).st_size
+            found = os.fstat(file.fileno())
+            self.size, self._path, self._identity = found.st_size, path, (found.st_dev, found.st_ino)
             self.address = _libc.mmap(None, max(self.size, 1), mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if self.address == -1:
             raise _last_error()
         weakref.finalize(self, _libc.munmap, self.address, max(self.size, 1)).atexit = False
-        self.alive.add(self)
+        with runtime.lock("mapped files"):
+            self.alive.add(self)
+            _state.index = None
 
     def trim(self) -> None:
         _libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
+
+    def read_into(self, ranges: list[tuple[int, int, memoryview]]) -> None:
+        """Fill buffers with plain reads. Each range has a number for an error, an address and a buffer."""
+        number = ranges[0][0]
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                found = os.fstat(file.fileno())
+                if (found.st_dev, found.st_ino) != self._identity:
+                    raise UnreadableRangeError(number)
+                for number, address, buffer in ranges:
+                    done = 0
+                    while done < len(buffer):
+                        data = os.pread(file.fileno(), min(len(buffer) - done, 1 << 30), address - self.address + done)
+                        if not data:
+                            raise UnreadableRangeError(number)
+                        buffer[done : done + len(data)] = data
+                        done += len(data)
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise
+            raise UnreadableRangeError(number) from None
 
 
 class UnreadableRangeError(Exception):
@@ -81,7 +112,7 @@ class UnreadableRangeError(Exception):
 
 def memory_file() -> int:
     """The descriptor of a nameless file. It is not in /dev/shm, which containers keep small, and a kill frees it."""
-    if hasattr(os, "memfd_create"):
+    with suppress(AttributeError, OSError):  # It is Linux's own, and a container may forbid it.
         return os.memfd_create("headrace")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
@@ -89,7 +120,7 @@ def memory_file() -> int:
 
 class _Scratch:
     def __init__(self, size: int) -> None:
-        self.descriptor = memory_file()
+        self.descriptor = os.memfd_create("headrace")
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
         self.bytes: Bytes = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
@@ -101,13 +132,30 @@ class _PerThread(threading.local):
     scratch: _Scratch | None = None
 
 
-_per_thread = _PerThread()
+class _State:
+    can_gather = _IS_LINUX and hasattr(os, "memfd_create")
+    index: tuple[Ints, list["weakref.ref[MappedFile]"]] | None = None
+    """For plain reads: the mapped files by address. It is made again after one is added."""
+
+
+_per_thread, _state = _PerThread(), _State()
 # The scratch file is shared memory: a child that kept it would write into its parent's batches.
 runtime.after_fork(lambda: setattr(_per_thread, "scratch", None))
 
 
 def gather(addresses: Ints, sizes: Ints) -> Bytes:
     """The ranges, end to end. The result is overwritten by this thread's next call: copy what must last."""
+    if _state.can_gather:
+        try:
+            return _gather_in_kernel(addresses, sizes)
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise
+            _state.can_gather = False
+    return _read_plainly(addresses, sizes)
+
+
+def _gather_in_kernel(addresses: Ints, sizes: Ints) -> Bytes:
     total = int(sizes.sum())
     scratch = _per_thread.scratch
     if scratch is None or len(scratch.bytes) < total:
@@ -130,6 +178,32 @@ def gather(addresses: Ints, sizes: Ints) -> Bytes:
             first = int(np.searchsorted(stops, done, side="right"))
             skipped = done - int(stops[first] - sizes[first])
     return scratch.bytes[:total]
+
+
+def _read_plainly(addresses: Ints, sizes: Ints) -> Bytes:
+    content = np.empty(int(sizes.sum()), np.uint8)
+    starts, files = _mapped_files()
+    places = starts.searchsorted(addresses, "right") - 1
+    rows = np.stack([places, np.arange(len(sizes)), addresses, sizes.cumsum() - sizes, sizes], axis=1)
+    for place, group in groupby(sorted(rows[sizes > 0].tolist()), key=lambda row: row[0]):
+        file = files[place]() if place >= 0 else None
+        in_file = []
+        for _, number, address, at, size in group:
+            if file and address < file.address + file.size:
+                in_file.append((number, address, content.data[at : at + size]))
+            else:  # Held bytes, which can't go away.
+                ctypes.memmove(content.ctypes.data + at, address, size)
+        if file and in_file:
+            file.read_into(in_file)
+    return content
+
+
+def _mapped_files() -> tuple[Ints, list["weakref.ref[MappedFile]"]]:
+    with runtime.lock("mapped files"):
+        if _state.index is None:
+            files = sorted(MappedFile.alive, key=lambda file: file.address)
+            _state.index = np.array([file.address for file in files], np.int64), [weakref.ref(file) for file in files]
+        return _state.index
 
 
 def each_range(addresses: list[int], sizes: list[int]) -> Iterator[Bytes]:

@@ -75,6 +75,9 @@ def with_empty_cache(options: "ReadOptions") -> Iterator["ReadOptions"]:
 
 def _wait_for_downloads(earlier: set[threading.Thread]) -> None:
     """Those under way would make the folder again, and count towards the next trial."""
+    from headrace.prefetcher.process import prefetchers
+
+    prefetchers.stop()
 
     def busy() -> bool:
         return any(each.name == "headrace" for each in set(threading.enumerate()) - earlier)

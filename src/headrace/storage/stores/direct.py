@@ -23,7 +23,7 @@ def write_directly(descriptor: int, data: memoryview) -> int:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
         return os.write(descriptor, data[:size])
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM, errno.ENOSYS):
             raise
         return 0
     finally:
