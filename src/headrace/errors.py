@@ -17,7 +17,7 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().hasHandlers():
-            print(f"headrace: {record.getMessage()}", file=sys.stderr)
+            print(f"headrace: {printable(record.getMessage())}", file=sys.stderr)
 
 
 log.addHandler(_UnlessConfigured())
@@ -43,6 +43,11 @@ def warn(message: str) -> None:
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
+
+
+def printable(text: str) -> str:
+    """Lines of text with their control characters spelt out, so that a terminal shows them and does not obey them."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
 
 
 def brief(value: object) -> str:

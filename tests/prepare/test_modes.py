@@ -5,7 +5,7 @@ import pytest
 
 from headrace import HeadraceError, StreamingDataset, TokensLoader, merge_datasets
 from headrace.formats.native.index import INDEX_NAME
-from headrace.prepare.output.job import Job
+from headrace.prepare.output.job import OutputJob
 from headrace.storage.stores.local import LocalStore
 from tests.prepare.support import FORK, contents, killed_at, read_all, reader_of, strays, write
 from tests.storage.waiting import wait_until
@@ -118,14 +118,14 @@ def test_of_two_writers_the_later_commit_fails_and_the_dataset_is_whole(out, not
 
 def test_an_append_that_lands_just_as_another_begins_is_kept(out, monkeypatch):
     write([0], out)
-    begin = Job.begin
+    begin = OutputJob.begin
 
     def overtaken(job):
-        monkeypatch.setattr(Job, "begin", begin)
+        monkeypatch.setattr(OutputJob, "begin", begin)
         assert killed_at(("swap", INDEX_NAME), lambda: write([1], out, mode="append"), LocalStore)
         begin(job)
 
-    monkeypatch.setattr(Job, "begin", overtaken)
+    monkeypatch.setattr(OutputJob, "begin", overtaken)
     write([2], out, mode="append")
     assert (read_all(out), strays(out)) == ([0, 1, 2], [])
 

@@ -225,12 +225,6 @@ def test_a_str_that_names_a_file_draws_one_warning(tmp_path, out):
     assert read_all(out) == [{"image": b"content"}] * 2
 
 
-def test_a_returned_none_is_stored_with_a_warning(out):
-    with pytest.warns(HeadraceWarning, match="returned None for input 1"):
-        optimize(lambda number: None if number == 1 else number, range(3), out, num_workers=0)
-    assert read_all(out) == [0, None, 2]
-
-
 def test_fast_dev_run_reports_and_touches_nothing(out, scratch, notes, caplog):
     optimize(lambda number: notes.add(number) or {"x": number}, range(1000), out, fast_dev_run=True, num_workers=2)
     assert sorted(notes.read()) == list(range(10))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -82,6 +83,31 @@ def test_packed_chats_are_read_back_as_blocks_after_an_append(out):
     ]
 
 
+@pytest.mark.parametrize("form", [np.int64, np.uint16, torch.uint8])
+@pytest.mark.parametrize(
+    ("pads", "padding"), [(None, (0, -100)), ({"input_ids": 7}, (7, -100)), (0, (0, 0)), (5, (5, 5))]
+)
+def test_labels_are_padded_so_that_the_loss_leaves_the_padding_out(out, form, pads, padding):
+    def document(number):
+        tokens = torch.full((3,), number, dtype=form) if form is torch.uint8 else np.full(3, number, form)
+        return {"input_ids": tokens, "labels": tokens}
+
+    loader = TokensLoader(4, packing="best_fit", pad_values=pads)
+    for number in (1, 2):
+        optimize(document, [number], out, item_loader=loader, mode="append", num_workers=0)
+    assert [(block["input_ids"].tolist(), block["labels"].tolist()) for block in StreamingDataset(out)] == [
+        ([number] * 3 + [padding[0]], [number] * 3 + [padding[1]]) for number in (1, 2)
+    ]
+
+
+@pytest.mark.parametrize("too_long", ["split", "truncate", "drop"])
+def test_the_summary_counts_the_documents_that_were_too_long(out, caplog, monkeypatch, too_long):
+    monkeypatch.setattr(packing, "_WINDOW_BLOCKS", 8)
+    items = [(number, 9 if number < 37 else 8) for number in range(50)]
+    optimize(chat, items, out, item_loader=TokensLoader(8, packing="best_fit", too_long=too_long), num_workers=3)
+    assert f'too_long="{too_long}": 37 of 50.' in caplog.text
+
+
 def test_real_documents_waste_under_one_percent(out):
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:40]
     documents = [text for file in files for text in file.read_bytes().split(b"\n\n\n")]
@@ -95,10 +121,10 @@ def test_real_documents_waste_under_one_percent(out):
 @pytest.mark.parametrize(
     ("fn", "options", "message"),
     [
-        (chat, {"pad_values": {"input_ids": 0}}, r"a value for each of \['input_ids', 'labels'\]"),
+        (chat, {"pad_values": {"labels": 0}}, r"a value for each of \['input_ids', 'labels'\]"),
         (list, {"pad_values": {"input_ids": 0}}, "need a single number"),
         (lambda _: np.ones(3, np.uint16), {"pad_values": -100}, "-100 does not fit.*uint16"),
-        (chat, {"too_long": "drop"}, "No input gave a sample"),
+        (chat, {"too_long": "drop"}, "No input gave a sample.*drop.: 1 of 1"),
         (chat, {"too_long": "wrap"}, "too_long must be"),
         (chat, {"pad_values": 0.5}, "A pad value must be"),
         (chat, {"packing": "first_fit"}, "packing must be"),

@@ -20,7 +20,8 @@ class TokensLoader:
         packing: With "best_fit", `optimize` packs whole documents into blocks of `block_size` and pads the rest.
         too_long: What packing does with a document that is longer than a block: "split", "truncate" or "drop".
         pad_values: The token that packing pads with, or one for each column, as in
-            `{"input_ids": 0, "labels": -100}`.
+            `{"input_ids": 0, "labels": -100}`. By default it is 0, but -100 for a column named `labels`, so that the
+            loss leaves padding out. Unsigned labels then become int64.
     """
 
     block_size: int | None = None
@@ -28,16 +29,17 @@ class TokensLoader:
     boundaries: bool = False
     packing: str | None = None
     too_long: str = "split"
-    pad_values: int | Mapping[str, int] = field(default=0, hash=False)
+    pad_values: int | Mapping[str, int] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block_size", optional_number("block_size", self.block_size))
         one_of("packing", self.packing, (None, "best_fit"))
         one_of("too_long", self.too_long, ("split", "truncate", "drop"))
         pads = self.pad_values
-        checked = {key: _token(pad) for key, pad in pads.items()} if isinstance(pads, Mapping) else _token(pads)
-        object.__setattr__(self, "pad_values", checked)
-        if self.packing is None and (self.too_long, self.pad_values) != ("split", 0):
+        if pads is not None:
+            checked = {key: _token(pad) for key, pad in pads.items()} if isinstance(pads, Mapping) else _token(pads)
+            object.__setattr__(self, "pad_values", checked)
+        if self.packing is None and (self.too_long != "split" or self.pad_values not in (None, 0)):
             raise HeadraceError('too_long and pad_values only apply to packing. Add packing="best_fit".')
         if self.packing and (self.block_size is None or self.block_size > MAX_PACKED_BLOCK_SIZE):
             raise HeadraceError(

@@ -1,7 +1,7 @@
 """Rewrite a dataset of any format that can be opened, in the native one."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -93,9 +93,9 @@ def to_native(
         raise HeadraceError(f"{reader.url} is packed, and in the native format already. Copy its folder instead.")
     metadata = reader.index.metadata if isinstance(reader, NativeReader) else {}
     holds_tokens = "tokens" in metadata or (isinstance(reader, ForeignReader) and reader.holds_tokens)
-    recipe = Recipe.of(_Copy(source), chunk_bytes, None, compression, TokensLoader() if holds_tokens else None)
-    classes = {"classes": metadata["classes"]} if "classes" in metadata else {}
-    recipe = replace(recipe, work=replace(recipe.work, advises=False), metadata={**recipe.metadata, **classes})
+    kept = {key: metadata[key] for key in ("classes", "vocabulary") if key in metadata}
+    loader = TokensLoader() if holds_tokens else None
+    recipe = Recipe.of(_Copy(source), chunk_bytes, None, compression, loader, own_reader=True, metadata=kept)
     return write_dataset(recipe, source.spans(), output, execution, mode, False)
 
 

@@ -1,26 +1,24 @@
 """`merge_datasets`: join datasets without decoding them."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.errors import HeadraceError, brief
 from headrace.formats.native.chunk import Chunk, ChunkInfo
-from headrace.formats.native.index import CHUNK_SUFFIX, INDEX_NAME, ChunkTable, Index, read_index
+from headrace.formats.native.index import INDEX_NAME, ChunkTable, Index, read_index
 from headrace.prepare.inputs.fingerprint import Fingerprint
 from headrace.prepare.inputs.given import Inputs
-from headrace.prepare.output.destination import Destination, chunk_prefix
+from headrace.prepare.output.destination import Destination
 from headrace.prepare.output.job import Call
 from headrace.prepare.output.joining import join_indexes
-from headrace.prepare.output.journal import Journal
-from headrace.prepare.running.tasks import CopyingOutput, Output, Work
-from headrace.prepare.running.team import Execution, Stage, Team
+from headrace.prepare.running.team import Execution, Team
 from headrace.prepare.stages.transfers import storage_faults
+from headrace.prepare.stages.work import JobStage, TaskOutput, Work
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import Store
-from headrace.system.scratch import Scratch
 
 _WORKERS = 4
 
@@ -29,7 +27,7 @@ _WORKERS = 4
 def merge_datasets(
     input_dirs: Iterable[Location], output_dir: Location, *, storage_options: Mapping[str, Any] | None = None
 ) -> None:
-    """Write one dataset that holds the samples of these, in this order. The chunks are copied, not decoded.
+    """Write one dataset that holds the samples of these, in this order. The chunks are verified and copied.
 
     After a kill or an error, the same call goes on where it stopped.
     """
@@ -46,7 +44,7 @@ def merge_datasets(
     team = Team(Destination.open(output_dir, storage_options), call, execution)
     with team.working():
         if not team.job.committed:
-            records = team.run(Stage(name="copy", label="merge", work=_CopyWork(stores), inputs=Inputs(chunks)))
+            records = team.run(JobStage(name="copy", label="merge", work=_CopyWork(stores), inputs=Inputs(chunks)))
             copies = ChunkTable.of([chunk for record in records for chunk in record.written.chunks])
             # What the sources' jobs skipped is listed in the sources.
             metadata = {key: value for key, value in joined.metadata.items() if key not in ("skipped", "inputs")}
@@ -65,22 +63,9 @@ def _index_of(store: Store) -> Index:
 class _CopyWork(Work):
     sources: Sequence[Store]
 
-    def output(self, journal: Journal, start: int, scratch: Callable[[], Scratch]) -> Output:
-        return _Copies(self.sources, journal)
-
-
-class _Copies(CopyingOutput):
-    def __init__(self, sources: Sequence[Store], journal: Journal) -> None:
-        super().__init__()
-        self._sources, self._journal = sources, journal
-
-    def add(self, number: int, item: tuple[int, ChunkInfo]) -> None:
-        source, info = self._sources[item[0]], item[1]
+    def add(self, output: TaskOutput, number: int, item: tuple[int, ChunkInfo]) -> None:
+        source, info = item
         with storage_faults():
-            chunk = Chunk(source, info)
-            data = source.read(info.name)
-            if len(data) != info.file_bytes:
-                raise chunk.damaged(f"it has {len(data):,} bytes, where the index says {info.file_bytes:,}")
-        name = f"{chunk_prefix(self._journal.job, number)}-0{CHUNK_SUFFIX}"
-        self.uploads.start(len(data), self._journal.store.write, name, data)
-        self.chunks.append(replace(info, name=name))
+            data = Chunk(self.sources[source], info).verified_file()
+        output.copies.append(replace(info, name=output.name_for_copy(number)))
+        output.uploads.start(output.copies[-1].name, data)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,26 +12,34 @@ from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.tokens import TokensLoader
 from headrace.errors import HeadraceError, brief, log, warn
 from headrace.formats.native.compression import Codec
-from headrace.formats.native.index import Index
+from headrace.formats.native.index import INDEX_NAME, Index
 from headrace.formats.native.writer import MAX_CHUNK_BYTES, ChunkOptions, Written
 from headrace.prepare.inputs.fingerprint import digest_of_inputs
 from headrace.prepare.inputs.given import Inputs
 from headrace.prepare.inputs.overlap import OutputArea
-from headrace.prepare.output.destination import Destination, skipped_name
-from headrace.prepare.output.job import MODES, Call, Job
+from headrace.prepare.output.destination import Destination
+from headrace.prepare.output.job import MODES, Call
 from headrace.prepare.output.joining import (
-    Kind,
-    check_same_kind,
+    Content,
+    check_same_content,
     check_same_metadata,
+    contents_of,
     join_indexes,
-    kinds_of,
 )
 from headrace.prepare.output.journal import Record
-from headrace.prepare.running.calls import checked_inputs, digests_of, list_skipped
-from headrace.prepare.running.team import Execution, Stage, Team, team_for
+from headrace.prepare.running.calls import (
+    call_of,
+    checked_inputs,
+    describe_counts,
+    first_failure,
+    list_skipped,
+    not_empty,
+)
+from headrace.prepare.running.team import Execution, Team, team_for
 from headrace.prepare.stages.filling import with_fuller_chunks
-from headrace.prepare.stages.packing import check_pad_values, packing_stage
+from headrace.prepare.stages.packing import check_pad_values, needs_signed_labels, packing_stage
 from headrace.prepare.stages.samples import SampleWork
+from headrace.prepare.stages.work import JobStage
 from headrace.storage.locations import Location
 from headrace.system.scratch import Scratch
 
@@ -61,7 +70,7 @@ def optimize(
     The dataset appears all at once, at the end. After a kill or an error, the same call goes on where it stopped.
 
     Args:
-        fn: Takes one input. It returns a sample, or is a generator of any number of them.
+        fn: Takes one input. It returns a sample, or is a generator of any number of them. None is left out.
         inputs: A list, a generator or a dataset. Remote files from `list_files` reach `fn` as local paths.
         output_dir: A folder, or an `s3://` or `gs://` location.
         chunk_bytes: The most that a chunk holds before compression.
@@ -90,7 +99,7 @@ class Recipe:
 
     work: SampleWork
     packing: TokensLoader | None
-    metadata: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any]
 
     @staticmethod
     def of(
@@ -99,6 +108,9 @@ class Recipe:
         chunk_size: int | None,
         compression: str | None,
         item_loader: TokensLoader | None,
+        *,
+        own_reader: bool = False,
+        metadata: Mapping[str, Any] | None = None,
     ) -> "Recipe":
         if item_loader is not None and not isinstance(item_loader, TokensLoader):
             raise HeadraceError(f"item_loader must be None or headrace's TokensLoader(), but is {brief(item_loader)}.")
@@ -111,10 +123,11 @@ class Recipe:
             tokens=item_loader is not None,
         )
         packing = replace(item_loader, boundaries=False) if item_loader and item_loader.packing else None
-        metadata: dict[str, Any] = {"tokens": True} if item_loader else {}
+        noted: dict[str, Any] = {"tokens": True} if item_loader else {}
         if packing:
-            metadata["packed_block_size"] = packing.block_size
-        return Recipe(SampleWork(fn, options), packing, metadata)
+            noted["packed_block_size"] = packing.block_size
+        work = SampleWork(fn, options, own_reader, signed_labels=packing is not None and needs_signed_labels(packing))
+        return Recipe(work, packing, {**noted, **(metadata or {})})
 
 
 def write_dataset(
@@ -123,14 +136,18 @@ def write_dataset(
     """Returns the dataset's index, if this process committed it."""
     one_of("mode", mode, MODES)
     trial = _TRIAL_INPUTS if fast_dev_run is True else whole_number("fast_dev_run", fast_dev_run or 0, least=0)
-    inputs = checked_inputs(recipe.work.fn, given)
+    fn, area = recipe.work.fn, OutputArea(output.store)
+    inputs = checked_inputs(fn, given)
+    overwrites = "overwrite" in (mode or "") and not trial
+    if not (overwrites and output.store.stat(INDEX_NAME)):  # Else reading them is refused below.
+        inputs = area.without_own_files(inputs)
+    inputs = not_empty(inputs)
+    call = call_of("optimize", mode, fn, inputs, (recipe.work.options, recipe.packing, recipe.metadata))
     if trial:
-        _try_out(recipe, inputs, execution, trial)
+        _try_out(recipe, inputs, replace(call, mode=None), execution, trial)
         return None
-    digests = digests_of(recipe.work.fn, inputs, (recipe.work.options, recipe.packing, recipe.metadata))
-    call = Call(kind="optimize", mode=mode, digests=digests)
-    if call.overwrites:
-        inputs = OutputArea(output.store).refuse_inputs(inputs, [given, recipe.work.fn])
+    if overwrites:
+        inputs = area.refuse_inputs(inputs, [given, fn])
     team = team_for(output, call, execution)
     _run(recipe, inputs, team, execution)
     return team.job.index() if team.leads else None
@@ -167,58 +184,60 @@ def _make_and_commit(recipe: Recipe, inputs: Inputs, team: Team, *, skips: bool)
     old = job.index() if job.appends else None
     if old:
         check_same_metadata((job.store.url, _NEW), old.metadata, recipe.metadata)
-    check = _KindCheck(recipe, job.store.url, old)
-    stage = Stage(name="fn", label="optimize", work=recipe.work, inputs=inputs, skips=skips, check=check)
+    check = partial(_ContentCheck, recipe, job.store.url, old)
+    stage = JobStage(name="fn", label="optimize", work=recipe.work, inputs=inputs, skips=skips, new_check=check)
     parts = records = team.run(stage, last=recipe.packing is None)
-    if recipe.packing:
-        parts = team.run(packing_stage(job.store, _joined(job, records), recipe.packing, options))
+    documents = sum(record.written.count for record in records)
+    if recipe.packing and documents:
+        parts = team.run(packing_stage(job.store, _joined(records), recipe.packing, options))
     if not team.leads:
         return None
-    written = with_fuller_chunks(team, _joined(job, parts), options)
+    counts = describe_counts(records if parts is records else [*records, *parts], documents)
+    if not any(part.written.count for part in parts):
+        failure = first_failure(job, records)
+        job.forget_records()  # They would only stand in the way of a corrected call.
+        why = f"The first to fail was {failure}" if failure else counts or "Check the inputs and what fn yields."
+        raise HeadraceError(f"No input gave a sample, and a dataset can't be empty. {why}")
+    written = with_fuller_chunks(team.run_without_ranks, _joined(parts), options)
     if recipe.packing:
         written = replace(written, features=sorted([*written.features, "packed"]))
     metadata = {**recipe.metadata, "inputs": f"{sum(record.inputs_digest for record in records):x}"}
-    if announce := list_skipped(job, records):
-        metadata["skipped"] = [skipped_name(job.id)]
-    index = written.as_index(metadata)
+    lists, announce = list_skipped(job, records)
+    index = written.as_index({**metadata, "skipped": lists} if lists else metadata)
     job.commit(join_indexes([(job.store.url, old), (_NEW, index)]) if old else index)
+    if counts:
+        log.warning(f"Wrote {describe_contents(index)}. {counts}")
     return announce
 
 
-def _joined(job: Job, records: list[Record]) -> Written:
-    written = Written.join([record.written for record in records])
-    if written.count:
-        return written
-    job.forget_records()  # They would only stand in the way of a corrected call.
-    if failure := next((each for record in records for each in record.skipped), None):
-        raise HeadraceError(f"No input gave a sample. The first to fail was {failure.input}: {brief(failure.error)}")
-    raise HeadraceError("No input gave a sample, and a dataset can't be empty. Check the inputs and what fn yields.")
+def _joined(records: list[Record]) -> Written:
+    return Written.join([record.written for record in records])
 
 
-class _KindCheck:
+class _ContentCheck:
     """Stops a job at its first task whose tokens could not be joined with the rest."""
 
     def __init__(self, recipe: Recipe, url: str, old: Index | None) -> None:
         self._packing = recipe.packing
         self._tokens = recipe.work.options.tokens or (old is not None and "tokens" in old.metadata)
-        self._first: tuple[str, set[Kind]] | None = (url, kinds_of(old.chunks.encodings)) if old else None
+        self._first: tuple[str, set[Content]] | None = (url, contents_of(old.chunks.encodings)) if old else None
 
     def __call__(self, record: Record) -> None:
-        kinds = kinds_of(chunk.encoding for chunk in record.written.chunks)
-        if self._tokens and kinds:
+        contents = contents_of(chunk.encoding for chunk in record.written.chunks)
+        if self._tokens and contents:
             name = f"the output of input {record.start:,}"
-            self._first = self._first or (name, kinds)
-            check_same_kind((self._first[0], name), (self._first[1], kinds), tokens=True)
+            self._first = self._first or (name, contents)
+            check_same_content((self._first[0], name), (self._first[1], contents), tokens=True)
             if self._packing:
-                check_pad_values(self._packing, kinds.copy().pop() or ())
+                check_pad_values(self._packing, contents.copy().pop() or ())
 
 
-def _try_out(recipe: Recipe, inputs: Inputs, execution: Execution, count: int) -> None:
+def _try_out(recipe: Recipe, inputs: Inputs, call: Call, execution: Execution, count: int) -> None:
     items = list(islice(inputs.items, count)) if isinstance(inputs.items, Iterator) else inputs.items[:count]
     with closing(Scratch()) as scratch:
         # Other machines can't see the temporary folder.
         here = execution if execution.executor is None else replace(execution, executor=None, num_workers=None)
-        team = Team(Destination.open(scratch.path / "trial"), Call(kind="optimize", mode=None, digests={}), here)
+        team = Team(Destination.open(scratch.path / "trial"), call, here)
         _run(recipe, replace(inputs, items=items), team, here)
         index = team.job.index()
     report = f"fast_dev_run: {len(items):,} inputs gave {describe_contents(index)}."

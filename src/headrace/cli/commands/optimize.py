@@ -8,9 +8,9 @@ import io
 import json
 import re
 import warnings
-from dataclasses import replace
 from typing import Any
 
+from headrace.cli.display.terminal import plain
 from headrace.errors import HeadraceError, HeadraceWarning, brief, log
 
 _FORMATS = ("jsonl", "csv", "parquet", "text", "images")
@@ -70,6 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from headrace.datasets.tokens import TokensLoader
+    from headrace.prepare.inputs.given import Inputs
     from headrace.prepare.optimize import Recipe, describe_contents, write_dataset
     from headrace.prepare.output.destination import Destination
     from headrace.prepare.readers.finding import find_files, format_of
@@ -95,12 +96,15 @@ def _run(arguments: argparse.Namespace) -> None:
     else:
         fn = _row_reader(arguments)
         inputs = fn.inputs(files)
+        if fn.tokenizer:
+            metadata["vocabulary"] = fn.tokenizer.vocabulary_digest()
     packing = None if arguments.pack is None else "best_fit"
     item_loader = TokensLoader(arguments.pack, packing=packing) if arguments.tokenizer else None
-    recipe = Recipe.of(fn, arguments.chunk_bytes, None, arguments.compression, item_loader)
-    recipe = replace(recipe, work=replace(recipe.work, advises=False), metadata={**recipe.metadata, **metadata})
-    if index := write_dataset(recipe, inputs, output, execution, arguments.mode, arguments.fast_dev_run):
-        print(f"{output.store.url} holds {describe_contents(index)}.")
+    recipe = Recipe.of(
+        fn, arguments.chunk_bytes, None, arguments.compression, item_loader, own_reader=True, metadata=metadata
+    )
+    if index := write_dataset(recipe, Inputs(inputs), output, execution, arguments.mode, arguments.fast_dev_run):
+        print(plain(f"{output.store.url} holds {describe_contents(index)}."))
 
 
 def _row_reader(arguments: argparse.Namespace) -> Any:

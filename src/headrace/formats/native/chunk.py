@@ -66,10 +66,10 @@ class Chunk(Blob):
     has_checksums = True
 
     def __init__(self, store: Store, info: ChunkInfo, cache: Cache | None = None) -> None:
-        self._store, self._name = store, info.name
+        self._store, self._name, self._head_hash = store, info.name, info.head_hash
         self.url, self.key, self.size = store.url_of(info.name), f"native-{info.head_hash:016x}", info.body_bytes
         path = store.fast_path(info.name)
-        fetch = partial(self._read, 0, info.head_bytes, partial(self._checked_head, info.head_hash))
+        fetch = partial(self._read, 0, info.head_bytes, self._checked_head)
         head = fetch() if path or not cache else cache.get(f"{self.key}-head", fetch, timeout=_HEAD_TIMEOUT_SECONDS)
         try:
             hashes_at = _START.size + _START.unpack_from(head)[2]
@@ -87,6 +87,18 @@ class Chunk(Blob):
     def load(self, first: int, stop: int) -> bytes:
         return self._read(self._edges.item(first), self._edges.item(stop), partial(self._decode, first, stop))
 
+    def verified_file(self) -> bytes:
+        """The whole file as it is stored, once each frame has been checked."""
+
+        def check(data: bytes) -> bytes:
+            edges = self._edges.tolist()
+            self._checked_head(data[: edges[0]])
+            for frame in range(self.frames):
+                self._decode(frame, frame + 1, data[edges[frame] : edges[frame + 1]])
+            return data
+
+        return self._read(0, self._edges.item(-1), check)
+
     def check(self, frame: int, content: Bytes) -> None:
         if xxhash.xxh3_64_intdigest(content.data) != self._hashes.item(frame):
             raise self.damaged(f"frame {frame} does not match its checksum")
@@ -97,8 +109,8 @@ class Chunk(Blob):
             "Otherwise restore it from a copy, or write the dataset again."
         )
 
-    def _checked_head(self, expected: int, head: bytes) -> bytes:
-        if xxhash.xxh3_64_intdigest(head) != expected:
+    def _checked_head(self, head: bytes) -> bytes:
+        if xxhash.xxh3_64_intdigest(head) != self._head_hash:
             raise self.damaged("its head does not match the checksum in the index")
         return head
 

@@ -1,6 +1,7 @@
 """From a sample to its record. Nothing is inferred from other samples, and nothing is pickled."""
 
 import json
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def encode(sample: Any) -> tuple[Layout, bytes]:
     layout = layout_of(encoder.visit(sample, 0))
     sizes = [len(part) for part in encoder.parts]
     if sum(sizes) > MAX_SAMPLE_BYTES:
-        raise UnstorableSampleError(f"it has {sum(sizes):,} bytes, and the limit is {MAX_SAMPLE_BYTES:,}. Split it.")
+        raise _too_large(sum(sizes))
     return layout, b"".join([layout.head.pack(layout.hash, *encoder.numbers, *sizes), *encoder.parts])
 
 
@@ -48,6 +49,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.numbers: list[int | float] = []
         self.parts: list[bytes] = []
+        self._copied = 0
 
     def visit(self, value: Any, depth: int) -> Shape:
         # Exact types throughout: a subclass would come back as its base.
@@ -77,11 +79,21 @@ class _Encoder:
         if isinstance(value, np.generic):
             return self._array("scalar", np.asarray(value))
         if is_tensor(value):
+            # torchvision's transforms take a plain tensor for an image, and pass over it if it was a box or a mask.
+            if type(value).__name__ not in ("Tensor", "Parameter", "Image"):
+                raise UnstorableSampleError(
+                    f"it is a {type(value).__name__}, and would come back as a plain tensor. Store "
+                    ".as_subclass(torch.Tensor) with what else is needed, and wrap it again in a transform."
+                )
             if (dense := from_tensor(value)) is None:
                 raise UnstorableSampleError("only dense tensors of the usual dtypes can. Convert it to one.")
             return self._array("tensor", *dense)
         try:
             if isinstance(value, Path):
+                found = value.expanduser().stat()
+                if not stat.S_ISREG(found.st_mode):
+                    raise UnstorableSampleError(f"{brief(str(value))} is no file. To store its name, give a str.")
+                self._reserve(found.st_size)
                 return self._part("bytes", value.expanduser().read_bytes())
             if is_image(value):
                 return self._part("image", encode_image(value))
@@ -124,15 +136,26 @@ class _Encoder:
     def _array(self, kind: str, values: NDArray[Any], dtype: str | None = None) -> Shape:
         if values.dtype.kind not in "biufcSUMm":
             raise UnstorableSampleError(f"its dtype is {values.dtype}. Use a list, or a dict of plain arrays.")
-        if values.nbytes > MAX_SAMPLE_BYTES or max(values.shape, default=0) > MAX_SAMPLE_BYTES:
-            raise UnstorableSampleError(f"it is larger than the limit of {MAX_SAMPLE_BYTES:,} bytes. Split it.")
+        self._reserve(values.nbytes or max(values.shape, default=0))
         self.numbers += values.shape
         self.parts.append(values.tobytes())
         return kind, dtype or values.dtype.str, values.ndim
 
+    def _reserve(self, size: int) -> None:
+        """Refuse what is too large before the memory is taken."""
+        self._copied += size
+        if self._copied > MAX_SAMPLE_BYTES:
+            raise _too_large(self._copied)
+
     def _part(self, name: str, data: bytes) -> Shape:
         self.parts.append(data)
         return (name,)
+
+
+def _too_large(size: int) -> UnstorableSampleError:
+    return UnstorableSampleError(
+        f"it has {size:,} bytes, and the limit for a sample is {MAX_SAMPLE_BYTES:,}. Split it."
+    )
 
 
 def _is_plain(value: Any, depth: int) -> bool:

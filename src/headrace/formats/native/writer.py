@@ -89,15 +89,15 @@ class ChunkWriter:
         self._byte_limit = min(options.chunk_bytes, MAX_CHUNK_BYTES)
         self._token_layout: Layout | None = None
         self._written: list[Written] = []
-        self._names_used = 0
+        self._names_used = self.added = 0
         self._pending = PendingChunk(self._byte_limit)
 
-    def add(self, sample: Any) -> int:
-        """Add a sample and return its logical size. An `UnstorableSampleError` leaves the writer as it was."""
+    def add(self, sample: Any) -> None:
+        """An `UnstorableSampleError` leaves the writer as it was."""
         encoded = self._encode(sample)
         self._make_room(len(encoded.content), len(encoded.record), encoded.weight)
         self._pending.add(encoded)
-        return len(encoded.content)
+        self.added += 1
 
     def add_block(self, pieces: Sequence[Any], padding: Any | None) -> None:
         """Add the documents of one packed block, and then its padding, all to the same chunk."""

@@ -4,16 +4,16 @@ Pickles won't do: they differ with hash seeds and with which objects are shared,
 without their code.
 """
 
+import io
 import os
 import random
-import site
-import sysconfig
+import stat
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from pathlib import Path, PurePath
-from sys import modules
+from pathlib import PurePath
 from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -22,54 +22,57 @@ import xxhash
 
 from headrace.formats.common.tensors import from_tensor, is_tensor
 from headrace.formats.reader import Reader
+from headrace.prepare.inputs.code import code_of_modules, is_users_file, is_users_module, names_in, narrowed, used_by
 from headrace.storage.store import Store
 
-_MAX_DEPTH = 40
+MAX_COMPARED_BYTES = 64_000_000
+
+_MAX_DEPTH = 100
 _MAX_PATH_LENGTH = 1024
-_SAMPLED_BYTES = 4096
+_READ_BYTES = 1 << 18
 _PLAIN = frozenset({type(None), bool, float, complex, range})
 _LIVE = b"!"
 _HOLDERS = (list, tuple, set, frozenset, dict, type, FunctionType, MethodType, partial, SimpleNamespace, Namespace)
 # `from random import choice` brings in a method of such an object, and every process has another state.
 _GENERATORS = (random.Random, np.random.RandomState)
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        str(Path(__file__).parents[1]),
-    )
-)
 
 
 class Fingerprint:
     """A running digest of values. The user's own functions and classes count by their code and by the values that
     they use. Those of installed libraries count by name.
-
-    With `files`, a path to a local file also counts by the file's size and its first and last bytes. Times are
-    left out, because copying or downloading the same files again changes them.
     """
 
-    def __init__(self, *, files: bool = False) -> None:
+    def __init__(self) -> None:
         self.nbytes = 0
         """About how much data the values hold."""
         self.datasets: set[str] = set()
         """The locations of the datasets that were met on the way."""
-        self._files = files
+        self.open_files: dict[int, Any] = {}
+        self._paths: list[str] = []
         self._hasher = xxhash.xxh3_128()
         self._seen: dict[int, tuple[Any, bytes]] = {}
 
     def add(self, value: Any) -> "Fingerprint":
         self._hasher.update(self._digest(value, 0))
         self._seen.clear()
+        self._paths.clear()
         return self
 
-    def of_input(self, number: int, item: Any) -> int:
-        """The digest of several inputs is the sum of these, so it doesn't depend on how they were cut into tasks."""
-        digest = xxhash.xxh3_128_intdigest(self._digest(item, 0), number)
+    def of_input(self, number: int, item: Any, *, read_files: bool = True) -> tuple[int, int]:
+        """Two digests: one in which the local files that the input names count by content, and one by their times.
+
+        The digest of several inputs is the sum of theirs, so it doesn't depend on how they were cut into tasks.
+        """
+        value = self._digest(item, 0)
         self._seen.clear()
-        return digest
+        if not self._paths:
+            digest = xxhash.xxh3_128_intdigest(value, number)
+            return digest, digest
+        stamps = [(path, _stamp(path)) for path in self._paths]
+        self._paths.clear()
+        contents = b"".join(_content(path, stamp) for path, stamp in stamps if stamp and read_files)
+        times = b"".join(b"%x,%x,%x;" % stamp for _, stamp in stamps if stamp)
+        return xxhash.xxh3_128_intdigest(value + contents, number), xxhash.xxh3_128_intdigest(value + times, number)
 
     def hex(self) -> str:
         return self._hasher.hexdigest()
@@ -82,12 +85,14 @@ class Fingerprint:
             return f"{value!r};".encode()
         if kind is str:
             # Deeper down, a str is far more likely to be data than a path, and each look-up takes time.
-            file = self._file(value) if depth <= 1 and ("/" in value or "." in value) else b""
-            return b"s" + self._data(value.encode("utf-8", "surrogatepass")) + file
+            if len(value) <= _MAX_PATH_LENGTH and ("." in value[-8:-1] or (depth <= 1 and "/" in value)):
+                self._paths.append(value)
+            return b"s" + self._data(value.encode("utf-8", "surrogatepass"))
         if kind is bytes:
             return b"b" + self._data(value)
-        if isinstance(value, PurePath):
-            return b"p" + self._data(os.fsencode(value)) + self._file(str(value))
+        if isinstance(value, PurePath | os.DirEntry):
+            self._paths.append(os.fspath(value))
+            return b"p" + self._data(os.fsencode(value))
         if kind is memoryview:
             return b"m" + self._data(value if value.c_contiguous else value.tobytes())
         if id(value) not in self._seen:
@@ -114,14 +119,6 @@ class Fingerprint:
         self.nbytes += len(data)
         return xxhash.xxh3_128_digest(data)
 
-    def _file(self, path: str) -> bytes:
-        if self._files and len(path) <= _MAX_PATH_LENGTH and os.path.isfile(path) and os.path.getsize(path):
-            with suppress(OSError), open(path, "rb") as file:
-                start, size = file.read(_SAMPLED_BYTES), file.seek(0, os.SEEK_END)
-                file.seek(max(size - _SAMPLED_BYTES, 0))
-                return b"%x;" % size + xxhash.xxh3_128_digest(start + file.read(_SAMPLED_BYTES))
-        return b""
-
     def _parts(self, value: Any, depth: int) -> Iterable[Any] | None:
         if isinstance(value, list | tuple | set | frozenset):
             return value
@@ -141,10 +138,12 @@ class Fingerprint:
             return dense[1], dense[0]
         if isinstance(value, GeneratorType) and value.gi_frame:  # Only to find the datasets that it reads.
             frame = value.gi_frame
-            self._digest([dict(frame.f_locals), [frame.f_globals.get(name) for name in _names_in(frame.f_code)]], depth)
+            self._digest([dict(frame.f_locals), [frame.f_globals.get(name) for name in names_in(frame.f_code)]], depth)
             return None
         if isinstance(value, ModuleType):
-            return [value.__name__]
+            return [value.__name__, *code_of_modules([value.__name__]).values()]
+        if isinstance(value, io.IOBase) and value not in (sys.stdout, sys.stderr):
+            self.open_files[id(value)] = value
         if isinstance(value, FunctionType):
             return _function_parts(value)
         if isinstance(value, CodeType):
@@ -154,34 +153,54 @@ class Fingerprint:
         return _object_parts(value)
 
 
-def digest_of_inputs(items: Iterable[Any], start: int = 0) -> int:
-    fingerprint = Fingerprint(files=True)
-    return sum(fingerprint.of_input(number, item) for number, item in enumerate(items, start))
+def digest_of_inputs(items: Iterable[Any], start: int = 0, *, quick: bool = False) -> int:
+    fingerprint = Fingerprint()
+    digests = (fingerprint.of_input(number, item, read_files=not quick) for number, item in enumerate(items, start))
+    return sum(by_time if quick else by_content for by_content, by_time in digests)
+
+
+def digest_of_file(path: str) -> bytes:
+    stamp = _stamp(path)
+    return _content.__wrapped__(path, stamp) if stamp else b""
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (found.st_size, found.st_mtime_ns, found.st_ctime_ns) if stat.S_ISREG(found.st_mode) else None
+
+
+@lru_cache(maxsize=16)  # Many inputs may name one file.
+def _content(path: str, stamp: tuple[int, int, int]) -> bytes:
+    """By its bytes, so that a fresh copy is the same. A large file, which `fn` may only dip into, by its time."""
+    hasher, left = xxhash.xxh3_128(), stamp[0]
+    if left > MAX_COMPARED_BYTES:
+        return b"%x,%x;" % stamp[:2]
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        while left > 0 and (block := file.read(min(left, _READ_BYTES))):
+            hasher.update(block)
+            left -= len(block)
+    return hasher.digest()
 
 
 def _array_parts(array: Any) -> Iterator[Any]:
     yield array.dtype.str, array.shape
     if isinstance(array, np.memmap):  # It may be larger than memory.
         yield array.filename
-    else:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else None
+    elif array.flags.c_contiguous:
+        yield array.reshape(-1).view(np.uint8).data if array.nbytes else None
+    else:  # In pieces, since a copy may not fit.
+        yield from (piece.tobytes() for piece in np.nditer(array, ["external_loop", "buffered"], order="C"))
 
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
-    if _is_users(function.__code__.co_filename):
-        yield function.__code__
-        yield [function.__defaults__, function.__kwdefaults__]
-        used = sorted(_names_in(function.__code__) & function.__globals__.keys())
-        yield {name: function.__globals__[name] for name in used}
-    else:
-        yield function.__module__, function.__qualname__
+    own = is_users_file(function.__code__.co_filename)
+    yield from used_by(function) if own else [(function.__module__, function.__qualname__)]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
-            yield cell.cell_contents
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+            yield narrowed(cell.cell_contents, names_in(function.__code__))
 
 
 def _class_parts(kind: type) -> Iterator[Any]:
@@ -189,12 +208,15 @@ def _class_parts(kind: type) -> Iterator[Any]:
     if _is_users_class(kind):
         yield kind.__bases__
         for name, member in vars(kind).items():
-            if isinstance(member, FunctionType) or not name.startswith("_"):
-                yield name, getattr(member, "__func__", getattr(member, "fget", member))
+            inner = member.func if isinstance(member, cached_property) else getattr(member, "fget", member)
+            inner = getattr(inner, "__func__", inner)
+            # Python, and its enums and abstract classes, keep their own affairs under such names.
+            if isinstance(inner, FunctionType) or not (name[0] == name[-1] == "_" or name == "_abc_impl"):
+                yield name, inner
 
 
 def _is_users_class(kind: type) -> bool:
-    return kind.__module__ == "__main__" or _is_users(getattr(modules.get(kind.__module__), "__file__", None))
+    return kind.__module__ == "__main__" or is_users_module(sys.modules.get(kind.__module__))
 
 
 def _object_parts(value: Any) -> list[Any] | None:
@@ -215,8 +237,3 @@ def _object_parts(value: Any) -> list[Any] | None:
 
 def _is_incidental(kind: type, name: object) -> bool:
     return name == "_headrace_shared" or isinstance(getattr(kind, str(name), None), cached_property)
-
-
-@lru_cache(maxsize=1024)
-def _is_users(filename: str | None) -> bool:
-    return filename is not None and not filename.startswith((*_LIBRARIES, "<frozen"))

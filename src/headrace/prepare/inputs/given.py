@@ -1,16 +1,60 @@
 """What `optimize` and `map` take as inputs."""
 
+import copy
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, field
+from pathlib import PosixPath, PurePath
+from types import GeneratorType
 from typing import Any
 
+import numpy as np
+
 from headrace.errors import HeadraceError, brief
+from headrace.formats.common.images import is_image
+from headrace.formats.common.tensors import is_tensor
 from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.inputs.lookups import lookup_for
 
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]*@|(?<=[?&])([\w.-]+=)[^&\s'\"]*")
+_UNCHANGING = frozenset({int, float, bool, type(None), PosixPath, RemoteFile})
+_MAX_COPIED_DEPTH = 16
+
+
+class Copier:
+    """An iterator's items wait for their task, and by then it may have refilled their buffers or moved on."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        """About how much it has handed on."""
+
+    def copy(self, value: Any, depth: int = 0) -> Any:
+        kind = type(value)
+        if kind in _UNCHANGING:
+            return value
+        if kind is str or kind is bytes:
+            self.nbytes += len(value)
+            return value
+        if kind is dict and depth < _MAX_COPIED_DEPTH:
+            return {key: self.copy(each, depth + 1) for key, each in value.items()}
+        if (kind is tuple or kind is list) and depth < _MAX_COPIED_DEPTH:
+            self.nbytes += 32 * len(value)
+            plain = _UNCHANGING.issuperset(map(type, value))
+            return kind(value if plain else [self.copy(each, depth + 1) for each in value])
+        if kind is GeneratorType or kind.__name__ == "_grouper":  # The latter is from itertools.groupby.
+            return iter(self.copy(list(value), depth + 1))
+        self.nbytes += value.nbytes if is_tensor(value) or kind in (np.ndarray, memoryview) else sys.getsizeof(value)
+        if is_tensor(value):
+            return value.detach().clone()  # A deep copy would take all the storage behind a slice.
+        if kind is memoryview:
+            return np.array(value).data
+        if is_image(value) and value.format and not getattr(value, "is_animated", False):
+            return value  # A copy would lose the file that it came from.
+        try:
+            return copy.deepcopy(value)
+        except Exception:  # Open files, locks and the like.
+            return value
 
 
 @dataclass(frozen=True)
@@ -20,6 +64,7 @@ class Inputs:
     items: Sequence[Any] | Iterator[Any]
     dataset: Any = None
     """If set, the items are indices into this, and the workers look them up."""
+    copier: Copier = field(default_factory=Copier)
 
     @staticmethod
     def of(inputs: Any) -> "Inputs":
@@ -28,10 +73,12 @@ class Inputs:
                 f"inputs must be a list, a generator or a dataset, but is {describe_input(inputs)}. "
                 "For the files in a folder, use list_files(folder)."
             )
-        if isinstance(inputs, Mapping | set | frozenset) or hasattr(inputs, "iloc"):
+        is_table = hasattr(type(inputs), "iloc") and inputs.ndim > 1
+        if is_table or isinstance(inputs, Mapping | set | frozenset):
+            example = '.to_dict("records")' if is_table else "sorted(...)"
             raise HeadraceError(
                 f"inputs can't be a {type(inputs).__name__}: what its items are, or their order, is open to doubt. "
-                "Make a list of them, for example with sorted(...)."
+                f"Make a list of them, for example with {example}."
             )
         if isinstance(inputs, list | tuple | range):
             return Inputs(inputs)
@@ -39,7 +86,8 @@ class Inputs:
             return Inputs(range(len(lookup)), lookup)
         if not isinstance(inputs, Iterable):
             raise HeadraceError(f"inputs must be a list, a generator or a dataset, but is {brief(inputs)}.")
-        return Inputs(iter(inputs))
+        copier = Copier()
+        return Inputs(map(copier.copy, inputs), copier=copier)
 
     @property
     def count(self) -> int | None:

@@ -1,6 +1,7 @@
 """Datasets and loaders as inputs. A task holds only indices, and its worker reads the samples."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,14 @@ def lookup_for(inputs: Any) -> Any | None:
         from headrace.loading.loader import StreamingDataLoader
 
         return _Visits(StreamingDataLoader(inputs, collate_fn=_only_sample))
-    if not hasattr(inputs, "__len__") or not hasattr(inputs, "__getitem__"):
+    kind, data = type(inputs), sys.modules.get("torch.utils.data")
+    if not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
         return None
-    # Every torch dataset inherits a __getitem__ that only raises.
-    data = sys.modules.get("torch.utils.data")
-    return None if data and type(inputs).__getitem__ is data.Dataset.__getitem__ else inputs
+    if data and isinstance(inputs, data.Dataset):  # Each inherits a __getitem__ that only raises.
+        return None if kind.__getitem__ is data.Dataset.__getitem__ else inputs
+    # Of other things that can be iterated, such as pandas' Series and groupby, [0] need not be the first item.
+    by_position = isinstance(inputs, Sequence) or (hasattr(kind, "shape") and not hasattr(kind, "iloc"))
+    return inputs if by_position or not hasattr(kind, "__iter__") else None
 
 
 def _only_sample(samples: list[Any]) -> Any:

@@ -6,17 +6,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, log
 from headrace.prepare.inputs.files import RemoteFile, files_in
 from headrace.prepare.inputs.fingerprint import Fingerprint
 from headrace.prepare.inputs.given import Inputs, describe_input, members
+from headrace.prepare.output.destination import JOURNAL, is_ours
 from headrace.storage.locations import open_store
 from headrace.storage.store import Store
 
 _MAX_PATH_LENGTH = 4096
 _WILDCARD = re.compile(r"[*?\[{]")
+_OUR_SUFFIXES = (".chunk", ".headrace", ".skipped.jsonl", ".task", ".lines", ".claim", ".status", ".tmp")
+_NAMES_OF_FILES = (str, PurePath, RemoteFile)
 _LOCAL = re.compile(r"^(local:(//)?|file://)")
 
 
@@ -33,6 +37,27 @@ class OutputArea:
         if "://" in location or os.path.islink(location) or os.path.isdir(location):
             return self._is_below(location)
         return self._holds_folder(os.path.dirname(location))
+
+    def without_own_files(self, inputs: Inputs) -> Inputs:
+        """A listing of a folder that holds the output takes in what earlier runs have written there."""
+        told = False
+
+        def wanted(item: Any) -> bool:
+            nonlocal told
+            for each in members(item):
+                if isinstance(each, _NAMES_OF_FILES) and str(each).endswith(_OUR_SUFFIXES):
+                    name = os.path.basename(str(each))
+                    if (is_ours(name) or is_ours(f"{JOURNAL}/{name}")) and self.holds(str(each)):
+                        if not told:
+                            log.info(f"Leaving the files of the dataset in {self._url} out of the inputs.")
+                        told = True
+                        return False
+            return True
+
+        if isinstance(inputs.items, range) or inputs.dataset is not None:
+            return inputs
+        kept = filter(wanted, inputs.items)
+        return replace(inputs, items=kept if isinstance(inputs.items, Iterator) else list(kept))
 
     def refuse_inputs(self, inputs: Inputs, holders: object) -> Inputs:
         """The same inputs, unless one is in this area. `holders` are searched for datasets."""

@@ -2,10 +2,11 @@
 
 index.headrace                               the dataset
 {job}-{number}-{random}-{number}.chunk       its chunks
-{job}.skipped.jsonl                          inputs that failed under on_error="skip"
+{job}.skipped.jsonl, {job}-2.skipped.jsonl   inputs that failed under on_error="skip"
 unfinished.headrace                          the job under way
 .headrace-journal/
     {job}-{stage}-{start}-{stop}.task        one for each finished task
+    {job}-{random}.lines                     a part of a task's list that was too long to hold
     {job}-{launch}-{stage}-{number}.claim    which rank took which inputs
     {rank}.status                            each rank's signs of life
 """
@@ -26,8 +27,9 @@ from headrace.storage.store import MissingFileError, Store
 JOURNAL = ".headrace-journal"
 
 _OURS = re.compile(
-    rf"{re.escape(INDEX_NAME)}|{re.escape(JOB_NAME)}|[0-9a-f]{{16}}(-\d+-[0-9a-f]{{8}}-\d+\.chunk|\.skipped\.jsonl)"
-    rf"|{re.escape(JOURNAL)}/[0-9a-z-]+\.(task|claim|status)"
+    rf"{re.escape(INDEX_NAME)}|{re.escape(JOB_NAME)}"
+    r"|[0-9a-f]{16}(-\d+-[0-9a-f]{8}-\d+\.chunk|(-\d+)?\.skipped\.jsonl)"
+    rf"|{re.escape(JOURNAL)}/[0-9a-z-]+\.(task|lines|claim|status)"
 )
 _LITTER = (".DS_Store", ".gitignore", ".gitkeep", "Thumbs.db")
 
@@ -95,5 +97,5 @@ def chunk_prefix(job: str, number: int) -> str:
     return f"{job}-{number}-{secrets.token_hex(4)}"
 
 
-def skipped_name(job: str) -> str:
-    return f"{job}.skipped.jsonl"
+def skipped_name(job: str, part: int) -> str:
+    return f"{job}.skipped.jsonl" if part == 1 else f"{job}-{part}.skipped.jsonl"

@@ -12,6 +12,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import xxhash
 
@@ -43,6 +44,8 @@ class Call:
     mode: str | None
     digests: Mapping[str, str]
     """Of all that must be the same for a job to go on, by the names that a message gives them."""
+    open_files: Sequence[Any] = ()
+    """Those that the function or the inputs hold."""
 
     @property
     def resumes(self) -> bool:
@@ -56,7 +59,7 @@ class Call:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Saved:
+class _JobFile:
     id: str
     kind: str
     mode: str | None
@@ -68,10 +71,10 @@ class _Saved:
     version: int = _VERSION
 
 
-class Job:
+class OutputJob:
     """Making one only reads. It raises if the call may not write to this folder."""
 
-    _saved: _Saved
+    _saved: _JobFile
     _saved_version: str | None
     _index: bytes | None
     _index_version: str | None
@@ -93,7 +96,9 @@ class Job:
 
     def begin(self) -> None:
         for _ in range(_ATTEMPTS):
-            if self.store.swap(JOB_NAME, json.dumps(asdict(self._saved)).encode(), self._saved_version):
+            if self.store.swap(
+                JOB_NAME, json.dumps(asdict(self._saved) | {"version": _VERSION}).encode(), self._saved_version
+            ):
                 return
             self._look()
         raise HeadraceError(f"Other jobs keep starting in {self.store.url}. Run one at a time.")
@@ -161,7 +166,7 @@ class Job:
         names = self.destination.journal_names()
         deleting.delete_from_journal(self.destination, (name for name in names if name.startswith(self.id)))
 
-    def changed(self, what: str) -> HeadraceError:
+    def changed(self, what: str, where: str = "") -> HeadraceError:
         """The call can't go on with the saved job as it is. Nothing has been lost."""
         saved, url = self._saved, self.store.url
         give_up = f"delete {self.store.url_of(JOB_NAME)}"
@@ -176,9 +181,10 @@ class Job:
                 f"that job's work, {give_up} and run this call again. To finish that job, which deletes the "
                 'dataset\'s samples, run it again as it was, or with mode="resume-overwrite" if it has changed.'
             )
+        what += " (or headrace's version)" * (saved.version < _VERSION)
         return HeadraceError(
-            f"{url} holds an unfinished job, and the {what} changed since it began. Its finished work is kept: undo "
-            "the change to go on. To go on in spite of it, so that the inputs that are done, by position, keep their "
+            f"{url} holds an unfinished job, and the {what} changed since it began.{where} Its finished work is kept: "
+            "undo the change to go on. To go on in spite of it, so that the finished inputs, by position, keep their "
             f'old results, pass mode="resume". To start again, and lose that work, '
             + ('pass mode="overwrite"' if self._index is None else give_up)
             + ". If that job is still running, let it end."
@@ -206,7 +212,7 @@ class Job:
             index = self._readable_index() if goes_on and saved.base != base else None
             self.committed = index is not None and index.metadata.get("job") == saved.id
             if self.committed or (goes_on and saved.base == base):
-                self._saved = replace(saved, digests=call.digests, version=_VERSION)
+                self._saved = replace(saved, digests=call.digests)
                 return
         if saved and (saved.base == base or saved.kind != call.kind) and self._has_records(saved.id):
             if call.mode != "overwrite":
@@ -215,7 +221,7 @@ class Job:
             log.info(f"The {' and the '.join(changed)} changed, so the job in {self.store.url} starts again.")
         mode = "overwrite" if call.overwrites else None if call.resumes else call.mode
         abandoned = [*saved.abandoned, saved.id] if saved else []
-        self._saved = _Saved(
+        self._saved = _JobFile(
             id=new_id(), kind=call.kind, mode=mode, digests=call.digests, base=base, abandoned=abandoned
         )
         if self._makes_index and not call.overwrites:
@@ -247,7 +253,7 @@ class Job:
     def _known_jobs(self, journal_names: Sequence[str]) -> set[str]:
         return {self.id, *self._saved.abandoned, *map(job_of, journal_names)}
 
-    def _parse(self, data: bytes) -> _Saved | None:
+    def _parse(self, data: bytes) -> _JobFile | None:
         try:
             values = json.loads(data)
             if values["version"] > _VERSION:
@@ -255,7 +261,7 @@ class Job:
                     f"{self.store.url} holds an unfinished job of a newer release of headrace. Upgrade headrace, or "
                     f"delete {self.store.url_of(JOB_NAME)} to start again and lose its finished work."
                 )
-            return _Saved(**values)
+            return _JobFile(**values)
         except (LookupError, TypeError, ValueError):
             log.warning(f"{self.store.url_of(JOB_NAME)} can't be read, so the job starts from the beginning.")
             return None

@@ -8,24 +8,24 @@ from headrace.formats.native.index import ChunkTable, Index, join_fields
 from headrace.formats.native.records import RECORDS
 from headrace.formats.native.tokens import TokenColumn, TokenEncoding, describe_columns
 
-Kind = tuple[TokenColumn, ...] | None
+Content = tuple[TokenColumn, ...] | None
 """What a chunk holds: documents with these columns, or records."""
 
 
-def kinds_of(encodings: Iterable[str]) -> set[Kind]:
+def contents_of(encodings: Iterable[str]) -> set[Content]:
     return {None if text == RECORDS else TokenEncoding.parse(text).columns for text in set(encodings)}
 
 
-def describe_kinds(kinds: set[Kind]) -> str:
-    return " and ".join(sorted(f"tokens ({describe_columns(kind)})" if kind else "other samples" for kind in kinds))
+def _describe(contents: set[Content]) -> str:
+    return " and ".join(sorted(f"tokens ({describe_columns(each)})" if each else "other samples" for each in contents))
 
 
-def check_same_kind(names: tuple[str, str], kinds: tuple[set[Kind], set[Kind]], *, tokens: bool) -> None:
+def check_same_content(names: tuple[str, str], contents: tuple[set[Content], set[Content]], *, tokens: bool) -> None:
     """`tokens` says that one of the two was written with `TokensLoader`."""
-    both_documents = all(len(each) == 1 and None not in each for each in kinds)
-    if all(kinds) and kinds[0] != kinds[1] and (tokens or both_documents):
+    both_documents = all(len(each) == 1 and None not in each for each in contents)
+    if all(contents) and contents[0] != contents[1] and (tokens or both_documents):
         raise HeadraceError(
-            f"{names[0]} holds {describe_kinds(kinds[0])}, but {names[1]} holds {describe_kinds(kinds[1])}. "
+            f"{names[0]} holds {_describe(contents[0])}, but {names[1]} holds {_describe(contents[1])}. "
             "To be read as blocks, all documents need the same keys and dtype. Convert the tokens to match."
         )
 
@@ -38,6 +38,11 @@ def check_same_metadata(names: tuple[str, str], first: Mapping[str, Any], second
             f"{names[0]} is {how[0]}, but {names[1]} is {how[1]}. Write both with the same TokensLoader, or keep "
             "them apart."
         )
+    if first.get("vocabulary", second.get("vocabulary")) != second.get("vocabulary", first.get("vocabulary")):
+        raise HeadraceError(
+            f"{names[0]} and {names[1]} were made with tokenizers of different vocabularies, so their tokens mean "
+            "different things. Give both the same --tokenizer, or keep them apart."
+        )
     if "classes" in first and "classes" in second and first["classes"] != second["classes"]:
         raise HeadraceError(
             f"{names[0]} has the classes {brief(first['classes'])}, but {names[1]} has {brief(second['classes'])}, "
@@ -49,13 +54,13 @@ def join_indexes(parts: Sequence[tuple[str, Index]]) -> Index:
     """The index of these datasets end to end. Each comes with a name for messages."""
     indexes = [index for _, index in parts]
     metadata: dict[str, Any] = dict(indexes[0].metadata)
-    kinds = kinds_of(indexes[0].chunks.encodings)
+    contents = contents_of(indexes[0].chunks.encodings)
     for name, index in parts[1:]:
         names = parts[0][0], name
         check_same_metadata(names, metadata, index.metadata)
         tokens = "tokens" in metadata or "tokens" in index.metadata
-        check_same_kind(names, (kinds, kinds_of(index.chunks.encodings)), tokens=tokens)
-        kinds |= kinds_of(index.chunks.encodings)
+        check_same_content(names, (contents, contents_of(index.chunks.encodings)), tokens=tokens)
+        contents |= contents_of(index.chunks.encodings)
         metadata |= index.metadata
     if skipped := [name for index in indexes for name in index.metadata.get("skipped", ())]:
         metadata["skipped"] = skipped

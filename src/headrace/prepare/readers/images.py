@@ -11,8 +11,8 @@ from headrace.errors import HeadraceError, brief
 from headrace.formats.common.images import require_pillow
 from headrace.order.permutation import permute
 from headrace.prepare.readers.finding import Found
-from headrace.prepare.running.tasks import summary
 from headrace.prepare.stages.samples import LeftOut
+from headrace.prepare.stages.work import summary
 
 # Naming the formats keeps files away from Pillow's plugins that run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")

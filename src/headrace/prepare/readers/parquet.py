@@ -11,7 +11,7 @@ from typing import Any
 from headrace.errors import HeadraceError, brief
 from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.readers.streams import open_bytes
-from headrace.prepare.running.tasks import BadFileError
+from headrace.prepare.stages.work import BadFileError
 
 _BATCH_BYTES = 1_000_000
 _MAX_BATCH_ROWS = 1024

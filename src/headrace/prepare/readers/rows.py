@@ -18,8 +18,8 @@ from headrace.prepare.readers.parquet import parquet_batches, require_pyarrow
 from headrace.prepare.readers.streams import MAX_LINE_LENGTH, lines_of
 from headrace.prepare.readers.tables import table_rows
 from headrace.prepare.readers.tokenizing import Tokenizer
-from headrace.prepare.running.tasks import BadFileError
 from headrace.prepare.stages.samples import LeftOut
+from headrace.prepare.stages.work import BadFileError
 
 _MANY_FILES = 64
 _PIECE_ROWS = 1024

@@ -14,7 +14,7 @@ from typing import IO, Any
 import zstandard
 
 from headrace.prepare.inputs.files import RemoteFile
-from headrace.prepare.running.tasks import BadFileError
+from headrace.prepare.stages.work import BadFileError
 from headrace.storage.stores.local import explained
 
 MAX_LINE_LENGTH = 256_000_000

@@ -10,7 +10,7 @@ from typing import Any
 
 from headrace.errors import brief
 from headrace.prepare.readers.streams import MAX_LINE_LENGTH
-from headrace.prepare.running.tasks import BadFileError
+from headrace.prepare.stages.work import BadFileError
 
 COLUMN_TYPES = ("int", "float")
 

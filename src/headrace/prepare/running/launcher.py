@@ -23,9 +23,10 @@ from headrace.prepare.output.destination import Destination, new_id
 from headrace.prepare.output.job import Call
 from headrace.prepare.output.journal import Journal, Record, in_order
 from headrace.prepare.running.backlog import Share
-from headrace.prepare.running.tasks import summary
-from headrace.prepare.running.team import Execution, Stage, Team
+from headrace.prepare.running.team import Execution, Team
+from headrace.prepare.stages.work import JobStage, summary
 from headrace.storage.store import MissingFileError
+from headrace.system.runtime import runtime
 from headrace.system.threads import in_parallel, start_thread
 from headrace.topology import Topology
 
@@ -79,7 +80,8 @@ class _Rank(Team):
     def _announcing(self) -> Iterator[None]:
         def beat() -> None:
             while not self._silenced.wait(_BEAT_SECONDS):
-                with suppress(HeadraceError):  # If the store stays out of reach, the work itself will say so.
+                # If the store stays out of reach, the work itself will say so.
+                with suppress(HeadraceError), runtime.busy(background=True):
                     self._publish(lambda status: status)
 
         self._publish(lambda status: status)
@@ -146,7 +148,7 @@ class _Rank(Team):
                 notice *= 2
             time.sleep(min(0.02 + waited / 10, _LONGEST_PAUSE_SECONDS))
 
-    def _share(self, stage: Stage) -> Share:
+    def _share(self, stage: JobStage) -> Share:
         """Shares are short at the start, and at the end if that is known, so that the ranks finish together."""
         edges, owned, count = [0], {}, stage.inputs.count
 
@@ -198,11 +200,12 @@ class _Leader(_Rank):
         super()._check()
         self._unfinished()
 
-    def _gather(self, stage: Stage, journal: Journal, own: list[Record], count: int, *, last: bool) -> list[Record]:
+    def _gather(self, stage: JobStage, journal: Journal, own: list[Record], count: int, *, last: bool) -> list[Record]:
         self._await(self._unfinished, "finish")
         records = in_order(journal.read(), count)
+        accept = stage.new_check()
         for record in records:
-            stage.check(record)
+            accept(record)
         self._finish_stage()
         # A rank that waited between two stages has been alive without being heard.
         self._peers = {rank: (status, time.monotonic()) for rank, (status, _) in self._peers.items()}
@@ -247,7 +250,7 @@ class _Follower(_Rank):
     def _check(self) -> None:
         self._hear(0, self._read(0))
 
-    def _gather(self, stage: Stage, journal: Journal, own: list[Record], count: int, *, last: bool) -> list[Record]:
+    def _gather(self, stage: JobStage, journal: Journal, own: list[Record], count: int, *, last: bool) -> list[Record]:
         def behind() -> list[int]:
             self._check()
             return [0] if self._peers[0][0].stages_done < self._status.stages_done else []

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from headrace.errors import HeadraceError
-from headrace.prepare.running.tasks import Assignment, Outcome, Seat, Task, Worker
+from headrace.prepare.running.tasks import Assignment, Outcome, Task, TaskWorker, WorkerPlace
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class Pool(ABC):
 class ThisProcess(Pool):
     size = 1
 
-    def __init__(self, assignment: Assignment, seat: Seat) -> None:
-        self._worker = Worker(assignment, seat, [0])
+    def __init__(self, assignment: Assignment, place: WorkerPlace) -> None:
+        self._worker = TaskWorker(assignment, place, [0])
         self._task: Task | None = None
-        self._environment = {name: os.environ.get(name) for name in seat.environment}
-        os.environ.update(seat.environment)
+        self._environment = {name: os.environ.get(name) for name in place.environment}
+        os.environ.update(place.environment)
 
     def submit(self, slot: int, task: Task) -> None:
         self._task = task

@@ -25,8 +25,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from headrace.errors import HeadraceError
+from headrace.prepare.running import inheriting
 from headrace.prepare.running.pool import Death, Pool, pickled
-from headrace.prepare.running.tasks import Assignment, Outcome, Seat, Task, Worker
+from headrace.prepare.running.tasks import Assignment, Outcome, Task, TaskWorker, WorkerPlace
 from headrace.system.processes import collector_paused, set_inherited_aside
 from headrace.system.scratch import sweep
 
@@ -40,9 +41,11 @@ _START = (
 
 
 class Processes(Pool):
-    def __init__(self, assignment: Assignment, seats: Sequence[Seat], items: object) -> None:
-        self.size = len(seats)
-        self._assignment, self._seats = assignment, seats
+    def __init__(
+        self, assignment: Assignment, places: Sequence[WorkerPlace], items: object, open_files: Sequence[Any]
+    ) -> None:
+        self.size = len(places)
+        self._assignment, self._places, self._open_files = assignment, places, open_files
         self._payload = _payload_unless_forking(assignment)
         self._forks = self._payload is None
         # A forked worker has the list already, so its items needn't be picklable.
@@ -101,13 +104,16 @@ class Processes(Pool):
                     command = [sys.executable, "-c", _START, *map(str, [parent, *descriptors, *sys.path])]
                     process = subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL)
                     pid = process.pid
-                elif (pid := _fork()) == 0:
-                    _live(parent, theirs, current, (self._assignment, self._seats[slot], self._inherited))
+                else:
+                    pid, to_reopen = _fork(self._open_files)
+                    if pid == 0:
+                        start = self._assignment, self._places[slot], self._inherited, self._open_files, to_reopen
+                        _live(parent, theirs, current, start)
                 child = self._children[slot] = _Child(pid, ours, current, process)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self._payload is not None:
-            child.send(pickle.dumps(self._seats[slot]))
+            child.send(pickle.dumps(self._places[slot]))
             child.send(self._payload)
         return child
 
@@ -188,41 +194,35 @@ def _shared_number(descriptor: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, _NUMBER_BYTES)).cast("q")
 
 
-def _fork() -> int:
-    _flush()  # Or the child would print the same again.
+def _fork(open_files: Sequence[Any]) -> tuple[int, dict[int, tuple[int, int]]]:
+    descriptors = inheriting.before_fork(open_files)
     with warnings.catch_warnings(), collector_paused():
-        # Python warns if there are threads. The stores replace their clients and locks in the child.
+        # Python warns if there are threads. The runtime replaces our clients and locks in the child.
         warnings.simplefilter("ignore", DeprecationWarning)
         if (pid := os.fork()) == 0:
             set_inherited_aside()
-        return pid
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+        return pid, descriptors
 
 
 def start_afresh(parent: int, pipe: int, shared: int) -> NoReturn:
     _live(parent, connection.Connection(pipe), _shared_number(shared), None)
 
 
-def _live(parent: int, pipe: Any, current: memoryview, inherited: tuple[Assignment, Seat, Any] | None) -> NoReturn:
+def _live(parent: int, pipe: Any, current: memoryview, forked: tuple[Any, ...] | None) -> NoReturn:
     status = 1
     try:
         _detach(parent)
-        seat = inherited[1] if inherited else pipe.recv()
-        os.environ.update(seat.environment)
-        _use_one_thread()
-        assignment, items = (inherited[0], inherited[2]) if inherited else (pipe.recv(), None)
-        worker = Worker(assignment, seat, current)
+        assignment, place, items, open_files, to_reopen = forked or (None, pipe.recv(), None, (), {})
+        inheriting.reopen(to_reopen)
+        os.environ.update(place.environment)
+        _use_one_thread()  # Before fn's imports, which unpickling it runs.
+        worker = TaskWorker(assignment or pipe.recv(), place, current, open_files)
         while message := pipe.recv_bytes():
             task = pickle.loads(message)
             if items is not None:
                 task = replace(task, items=items[task.items.start : task.items.stop])
             outcome = worker.run(task)
-            _flush()
+            inheriting.flush([sys.stdout, sys.stderr])
             pipe.send(outcome)
         worker.close()
         status = 0
@@ -231,7 +231,7 @@ def _live(parent: int, pipe: Any, current: memoryview, inherited: tuple[Assignme
     except BaseException:
         traceback.print_exc()
     finally:
-        _flush()
+        inheriting.flush([sys.stdout, sys.stderr])
         os._exit(status)  # Nothing of the parent's may run here: not its handlers, and not the rest of its script.
 
 

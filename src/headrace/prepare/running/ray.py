@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.errors import HeadraceError
 from headrace.prepare.running.pool import Death, Pool, pickled
-from headrace.prepare.running.tasks import Assignment, Outcome, Seat, Task, Worker
+from headrace.prepare.running.tasks import Assignment, Outcome, Task, TaskWorker, WorkerPlace
 
 try:
     import ray
@@ -20,9 +20,9 @@ _MAX_FAILED_STARTS = 3
 
 
 class _Actor:
-    def start(self, assignment: bytes, seat: Seat) -> str | None:
+    def start(self, assignment: bytes, place: WorkerPlace) -> str | None:
         """Returns what is wrong, if anything is."""
-        os.environ.update(seat.environment)
+        os.environ.update(place.environment)
         loaded: Assignment = pickle.loads(assignment)
         journal = loaded.journal
         if not journal.destination.is_under_way(journal.job):
@@ -30,7 +30,7 @@ class _Actor:
                 f"A Ray worker can't see the job in {journal.store.url}. Write to a bucket, or to a file system that "
                 "every node has at that path."
             )
-        self._worker = Worker(loaded, seat, [0])
+        self._worker = TaskWorker(loaded, place, [0])
         return None
 
     def run(self, task: bytes) -> Outcome:
@@ -103,7 +103,7 @@ class RayActors(Pool):
     def _start(self, slot: int) -> None:
         actor = self._actors[slot] = self._class.remote()
         # Ray shows an actor only the GPU that is its own.
-        self._starting[actor.start.remote(self._assignment, Seat(slot, self.size, 0))] = slot
+        self._starting[actor.start.remote(self._assignment, WorkerPlace(slot, self.size, 0))] = slot
 
     def _replace(self, slot: int, error: Exception, *, starts: bool) -> None:
         self._failed_starts += starts

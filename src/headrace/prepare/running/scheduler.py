@@ -12,7 +12,7 @@ from collections.abc import Callable
 from headrace.errors import HeadraceError, log, warn
 from headrace.prepare.inputs.given import describe_input
 from headrace.prepare.output.journal import Record
-from headrace.prepare.running.backlog import Backlog, Span
+from headrace.prepare.running.backlog import MAX_INPUT_BYTES, Backlog, InputSlice
 from headrace.prepare.running.pool import Death, Pool
 from headrace.prepare.running.tasks import Assignment, Outcome, Task
 from headrace.prepare.stages.transfers import AHEAD_FILES, remote_files
@@ -24,7 +24,6 @@ _OVERRUN = 1.5
 _GROWTH = 8
 _MAX_INPUTS = 1 << 20
 _MAX_DRAWN_INPUTS = 1 << 16  # Those of an iterator are held in memory until their task ends.
-_MAX_INPUT_BYTES = 64_000_000
 _FULLNESS = 0.97  # Of a task's last chunk. Aiming for all of it would often spill a few samples into another.
 _POLL_SECONDS = 0.2
 _CHECK_SECONDS = 5
@@ -45,8 +44,8 @@ class Scheduler:
         """`on_record` sees each finished task and `check` is called every few seconds. Either may raise."""
         self._assignment, self._backlog, self._pool = assignment, backlog, pool
         self._on_record, self._check = on_record, check
-        self._running: dict[int, Span] = {}
-        self._reserved: dict[int, Span] = {}
+        self._running: dict[int, InputSlice] = {}
+        self._reserved: dict[int, InputSlice] = {}
         self._length, self._seconds_each = 1, math.inf
         self._deaths: Counter[int] = Counter()
         self._fatal: dict[int, str] = {}
@@ -59,23 +58,23 @@ class Scheduler:
         self._done = done
         with progress_bar(label, total, " inputs", done=done) as bar:
             checked = moved = time.monotonic()
-            patience, shown = _QUIET_SECONDS, done
+            quiet_seconds, shown = _QUIET_SECONDS, done
             while self._supply():
                 for slot, result in self._pool.wait(_POLL_SECONDS):
-                    span = self._running.pop(slot)
+                    part = self._running.pop(slot)
                     if isinstance(result, Death):
-                        self._mourn(span, result)
+                        self._handle_death(part, result)
                     else:
-                        self._accept(span, result)
+                        self._accept(part, result)
                 now = time.monotonic()
                 if self._samples:
                     bar.set_postfix_str(f"{self._samples:,} samples", refresh=False)
                 if step := self._done + self._under_way() - shown:
-                    moved, patience, shown = now, _QUIET_SECONDS, shown + step
+                    moved, quiet_seconds, shown = now, _QUIET_SECONDS, shown + step
                 bar.update(step)
-                if now - moved > patience:
+                if now - moved > quiet_seconds:
                     log.info(f"No input has finished for {now - moved:.0f} s. Waiting for {self._awaited()}.")
-                    patience *= 2
+                    quiet_seconds *= 2
                 if now - checked > _CHECK_SECONDS:
                     self._check()
                     checked = now
@@ -83,49 +82,49 @@ class Scheduler:
     def _supply(self) -> bool:
         """Give each idle worker a task. Returns whether anything is left to wait for."""
         for slot in self._pool.idle(set(self._running)):
-            span = self._reserved.pop(slot, None) or self._take()
-            if span is None and self._reserved:
-                span = self._reserved.pop(next(iter(self._reserved)))
-            if span is None:
+            part = self._reserved.pop(slot, None) or self._take()
+            if part is None and self._reserved:
+                part = self._reserved.pop(next(iter(self._reserved)))
+            if part is None:
                 break
             upcoming = []
             # A worker can only fetch ahead if it knows its next task.
-            if remote_files(span.items[-1:]) and (following := self._take()):
+            if remote_files(part.items[-1:]) and (following := self._take()):
                 self._reserved[slot] = following
                 upcoming = remote_files(following.items[:AHEAD_FILES])
-            fatal = {number: how for number, how in self._fatal.items() if span.start <= number < span.stop}
+            fatal = {number: how for number, how in self._fatal.items() if part.start <= number < part.stop}
             seconds = self._target_seconds() * _OVERRUN
-            self._running[slot] = span
+            self._running[slot] = part
             self._pool.submit(
-                slot, Task(start=span.start, items=span.items, seconds=seconds, upcoming=upcoming, fatal=fatal)
+                slot, Task(start=part.start, items=part.items, seconds=seconds, upcoming=upcoming, fatal=fatal)
             )
         return bool(self._running or self._reserved) or self._backlog.remaining() != 0
 
-    def _take(self) -> Span | None:
+    def _take(self) -> InputSlice | None:
         length, remaining = self._length, self._backlog.remaining()
         if remaining is not None and self._pool.size > 1:
             # Tasks shrink towards the end, so that workers finish together. In the last moments that only makes crumbs.
             if remaining * self._seconds_each < _SHORTEST_SECONDS:
-                remaining += sum(len(span.items) for span in self._running.values()) - self._under_way() + 1
+                remaining += sum(len(part.items) for part in self._running.values()) - self._under_way() + 1
             length = min(length, max(remaining // self._pool.size, 1))
-        span = self._backlog.take(length, self._target_seconds())
-        if span is None:
+        part = self._backlog.take(length, self._target_seconds())
+        if part is None:
             return None
         # An input that may have killed a worker runs alone, which settles the matter.
-        if suspects := [number for number in self._deaths if span.start <= number < span.stop]:
-            span, rest = span.cut(max(min(suspects), span.start + 1))
+        if suspects := [number for number in self._deaths if part.start <= number < part.stop]:
+            part, rest = part.cut(max(min(suspects), part.start + 1))
             self._backlog.put_back(rest)
-        return span
+        return part
 
     def _under_way(self) -> int:
         """The inputs that running tasks have got through."""
-        return sum((self._pool.current(slot) or span.start) - span.start for slot, span in self._running.items())
+        return sum((self._pool.current(slot) or part.start) - part.start for slot, part in self._running.items())
 
     def _target_seconds(self) -> float:
         elapsed = time.monotonic() - self._began
         return min(max(elapsed / _TASKS_IN_ELAPSED_TIME, _SHORTEST_SECONDS), _LONGEST_SECONDS)
 
-    def _accept(self, span: Span, outcome: Outcome) -> None:
+    def _accept(self, part: InputSlice, outcome: Outcome) -> None:
         for kind, message in outcome.warnings.items():
             if kind not in self._warned:
                 self._warned.add(kind)
@@ -133,47 +132,49 @@ class Scheduler:
         if outcome.error is not None or (record := outcome.record) is None:
             raise HeadraceError(outcome.error)
         self._on_record(record)
-        self._backlog.put_back(span.cut(record.stop)[1])
+        self._backlog.put_back(part.cut(record.stop)[1])
         count = record.stop - record.start
         self._done += count
         self._samples += record.written.count
-        each = max(outcome.seconds / count, outcome.last_seconds if record.stop < span.stop else 0, 1e-9)
+        each = max(outcome.seconds / count, outcome.last_seconds if record.stop < part.stop else 0, 1e-9)
         self._seconds_each = each
         length = min(
             self._target_seconds() / each,
             max(count * _GROWTH, self._length),
-            count * _MAX_INPUT_BYTES / (outcome.input_bytes + 1),
+            count * MAX_INPUT_BYTES / (outcome.input_bytes + 1),
             _MAX_DRAWN_INPUTS if self._backlog.count is None else _MAX_INPUTS,
         )
-        if (fill := self._assignment.work.fill(record.written)) and (chunks := int(length * fill / count)):
+        options = getattr(self._assignment.work, "options", None)
+        fill = options.fill(record.written.chunks) if options else 0
+        if chunks := int(length * fill / count):
             length = (chunks - 1 + _FULLNESS) * count / fill
         self._length = max(round(length), 1)
 
-    def _mourn(self, span: Span, death: Death) -> None:
-        if death.number is None and len(span.items) > 1:
+    def _handle_death(self, part: InputSlice, death: Death) -> None:
+        if death.number is None and len(part.items) > 1:
             # Shorter tasks close in on the input, if there is one to blame.
-            self._length = max(len(span.items) // _GROWTH, 1)
-            for part in span.cut(span.start + len(span.items) // 2):
-                self._backlog.put_back(part)
+            self._length = max(len(part.items) // _GROWTH, 1)
+            for half in part.cut(part.start + len(part.items) // 2):
+                self._backlog.put_back(half)
             return
-        number = span.start if death.number is None else death.number
+        number = part.start if death.number is None else death.number
         self._deaths[number] += 1
         # Before an input is skipped for good it gets another try: the memory may have gone to a neighbour.
         tries = _MAX_LOSSES if self._pool.expects_losses else 2 if self._assignment.skips else 1
         if self._deaths[number] >= tries:
             if not self._assignment.skips or number in self._fatal:
                 raise HeadraceError(
-                    f"A worker died on input {number:,}, {describe_input(span.items[number - span.start])}: "
+                    f"A worker died on input {number:,}, {describe_input(part.items[number - part.start])}: "
                     f"{death.how}. Finished work is kept, so run the same call again to go on: with fewer workers if "
                     'memory ran out, or with on_error="skip" to leave that input out.'
                 )
             self._fatal[number] = f"The worker died: {death.how}."
-        self._backlog.put_back(span)
+        self._backlog.put_back(part)
 
     def _awaited(self) -> str:
-        in_hand = sorted((self._pool.current(slot) or span.start, slot) for slot, span in self._running.items())
+        in_hand = sorted((self._pool.current(slot) or part.start, slot) for slot, part in self._running.items())
         named = []
         for number, slot in in_hand[:3]:
-            span = self._running[slot]
-            named.append(f"input {number:,}, {describe_input(span.items[number - span.start])}")
+            part = self._running[slot]
+            named.append(f"input {number:,}, {describe_input(part.items[number - part.start])}")
         return " and ".join(named) or "a worker to start"

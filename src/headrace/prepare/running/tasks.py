@@ -3,28 +3,30 @@
 import os
 import time
 import traceback
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, MutableSequence, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, MutableSequence, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.errors import HeadraceError
-from headrace.formats.native.chunk import ChunkInfo
-from headrace.formats.native.records import UnstorableSampleError
-from headrace.formats.native.writer import Written
+from headrace.errors import HeadraceError, printable
 from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.inputs.fingerprint import Fingerprint
 from headrace.prepare.inputs.given import describe_input, without_secrets
-from headrace.prepare.output.journal import Journal, Record, Skipped
-from headrace.prepare.stages.transfers import LocalCopies, TransferError, Uploads, remote_files, storage_faults
+from headrace.prepare.output.journal import Journal, Record
+from headrace.prepare.stages.transfers import (
+    LocalCopies,
+    TransferError,
+    raise_if_storage_fault,
+    remote_files,
+    storage_faults,
+)
+from headrace.prepare.stages.work import BadFileError, TaskOutput, Work, summary
 from headrace.system.scratch import Scratch
 
-_MAX_ERROR_LENGTH = 2000
-_OWN_FRAMES = os.path.dirname(__file__)
+_OWN_FRAMES = os.path.dirname(os.path.dirname(__file__))
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerPlace:
     """A worker's place among all of the job's workers, and among those on its machine."""
 
     rank: int
@@ -61,54 +63,6 @@ class Outcome:
     """By kind. Each kind is shown once in a job."""
 
 
-class Output(ABC):
-    """Takes in one task's inputs."""
-
-    def __init__(self) -> None:
-        self.skips = False
-        self.uploads = Uploads()
-        self.warnings: dict[str, str] = {}
-        self.skipped: list[Skipped] = []
-
-    @abstractmethod
-    def add(self, number: int, item: Any) -> None:
-        """If this raises, the task may still go on with the next input."""
-
-    def finish(self) -> Written:
-        return Written.join([])
-
-
-class CopyingOutput(Output):
-    """Makes whole chunks out of others."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.chunks: list[ChunkInfo] = []
-
-    def finish(self) -> Written:
-        return replace(super().finish(), chunks=self.chunks, count=sum(chunk.samples for chunk in self.chunks))
-
-
-class Work(ABC):
-    """What to do with each input. It is sent to every worker."""
-
-    wants_device = False
-
-    def gpus(self) -> int:
-        """How many of this machine's GPUs the work would use."""
-        return 0
-
-    def start(self, seat: Seat) -> None:  # noqa: B027
-        """Called once in each worker."""
-
-    @abstractmethod
-    def output(self, journal: Journal, start: int, scratch: Callable[[], Scratch]) -> Output: ...
-
-    def fill(self, written: Written) -> float:
-        """How many full chunks this amounts to."""
-        return 0
-
-
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
     """All that the workers of one stage have in common."""
@@ -119,10 +73,20 @@ class Assignment:
     skips: bool
 
 
-class Worker:
-    def __init__(self, assignment: Assignment, seat: Seat, current: MutableSequence[int] | memoryview) -> None:
-        """`current[0]` is kept at the number of the input in hand, for whoever finds this worker dead."""
-        self._assignment, self._seat, self._current = assignment, seat, current
+class TaskWorker:
+    def __init__(
+        self,
+        assignment: Assignment,
+        place: WorkerPlace,
+        current: MutableSequence[int] | memoryview,
+        inherited: Sequence[Any] = (),
+    ) -> None:
+        """`current[0]` is kept at the number of the input in hand, for whoever finds this worker dead.
+
+        `inherited` are open files. What `fn` writes to them is flushed after each input, so that lines stay whole.
+        """
+        self._assignment, self._place, self._current = assignment, place, current
+        self._inherited = [file for file in inherited if not file.closed and file.writable()]
         self._started = False
         self._scratch: Scratch | None = None
         self._copies = LocalCopies(self._get_scratch)
@@ -130,11 +94,13 @@ class Worker:
     def run(self, task: Task) -> Outcome:
         try:
             if not self._started:
-                self._assignment.work.start(self._seat)
+                self._assignment.work.start(self._place.local_rank)
                 self._started = True
             return self._run(task)
         except HeadraceError as error:
             return Outcome(error=str(error))
+        except MemoryError:
+            return Outcome(error="A worker ran out of memory. Use fewer workers, or a smaller chunk_bytes.")
         except Exception as error:
             return Outcome(error=f"A worker failed:\n\n{_traceback(error)}")
 
@@ -149,27 +115,34 @@ class Worker:
 
     def _run(self, task: Task) -> Outcome:
         journal = self._assignment.journal
-        output = self._assignment.work.output(journal, task.start, self._get_scratch)
-        output.skips = self._assignment.skips
+        output = TaskOutput(self._assignment.work, journal, task.start, self._get_scratch, self._assignment.skips)
         files = remote_files(item for number, item in enumerate(task.items, task.start) if number not in task.fatal)
         self._copies.expect([*files, *task.upcoming])
-        inputs, digest, stop, error = Fingerprint(files=True), 0, task.start, None
+        inputs, digest, quick_digest, stop, error = Fingerprint(), 0, 0, task.start, None
         began = before = now = time.monotonic()
         for number, item in enumerate(task.items, task.start):
             self._current[0] = number
-            own_digest = inputs.of_input(number, item)  # First, because fn may change it.
+            by_content, by_time = inputs.of_input(number, item)  # First, because fn may change it.
             if number in task.fatal:
-                output.skipped.append(Skipped(number, describe_input(item), task.fatal[number]))
+                output.skip(number, describe_input(item), task.fatal[number])
             elif error := self._attempt(output, number, item, fetch=bool(files)):
                 break
-            digest, stop, before, now = digest + own_digest, number + 1, now, time.monotonic()
+            digest, quick_digest = digest + by_content, quick_digest + by_time
+            stop, before, now = number + 1, now, time.monotonic()
             if now - began > task.seconds:
                 break
         if stop == task.start:
             return Outcome(error=error)
-        written = output.finish()
-        output.uploads.finish()
-        record = Record(start=task.start, stop=stop, inputs_digest=digest, written=written, skipped=output.skipped)
+        record = Record(
+            start=task.start,
+            stop=stop,
+            inputs_digest=digest,
+            quick_digest=quick_digest,
+            written=output.finish(),
+            skipped=output.skipped,
+            files=output.files,
+            counts=dict(output.counts),
+        )
         journal.add(record)
         return Outcome(
             record=record,
@@ -180,45 +153,38 @@ class Worker:
             warnings=output.warnings,
         )
 
-    def _attempt(self, output: Output, number: int, item: Any, *, fetch: bool) -> str | None:
+    def _attempt(self, output: TaskOutput, number: int, item: Any, *, fetch: bool) -> str | None:
         """Returns why the job must stop, if it must."""
+        assignment = self._assignment
         try:
-            if self._assignment.dataset is not None:
-                item = self._look_up(item)
+            if assignment.dataset is not None:
+                with storage_faults():
+                    item = assignment.dataset[item]
             if fetch:
                 with self._copies.of(item) as local:
-                    output.add(number, local)
+                    assignment.work.add(output, number, local)
             else:
-                output.add(number, item)
+                assignment.work.add(output, number, item)
+            for file in self._inherited:
+                file.flush()
         except TransferError:
             raise
         except (Exception, SystemExit) as error:
-            if self._assignment.skips:
-                output.skipped.append(Skipped(number, describe_input(item), summary(error)))
+            raise_if_storage_fault(error)
+            if assignment.skips:
+                output.skip(number, describe_input(item), summary(error))
                 return None
             if isinstance(error, BadFileError):
                 return f'{error} To leave out what is bad, pass on_error="skip".'
-            cause = f" {error}" if isinstance(error, UnstorableSampleError) else f"\n\n{_traceback(error)}"
+            if isinstance(error, MemoryError):
+                error = HeadraceError("it ran out of memory. A worker needs about four times its largest sample.")
+            cause = f" {summary(error)}" if isinstance(error, HeadraceError) else f"\n\n{_traceback(error)}"
             return f"Input {number:,}, {describe_input(item)}, failed:{cause}"
         return None
-
-    def _look_up(self, index: int) -> Any:
-        with storage_faults():
-            return self._assignment.dataset[index]
-
-
-class BadFileError(HeadraceError):
-    """One of our own readers can't make sense of an input. The message says all: a traceback would add nothing."""
-
-
-def summary(error: BaseException) -> str:
-    text = str(error) if isinstance(error, HeadraceError) else f"{type(error).__name__}: {error}"
-    return without_secrets(text)[:_MAX_ERROR_LENGTH]
 
 
 def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
         frames = frames.tb_next
-    text = without_secrets("".join(traceback.format_exception(type(error), error, frames)))
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+    return printable(without_secrets("".join(traceback.format_exception(type(error), error, frames))))

@@ -9,13 +9,14 @@ from headrace.arguments import one_of, optional_number
 from headrace.errors import HeadraceError, log
 from headrace.prepare.inputs.given import Inputs
 from headrace.prepare.output.destination import Destination
-from headrace.prepare.output.job import Call, Job
+from headrace.prepare.output.job import Call, OutputJob
 from headrace.prepare.output.journal import Journal, Record, in_order
 from headrace.prepare.running.backlog import Backlog, Share
 from headrace.prepare.running.pool import Pool, ThisProcess
 from headrace.prepare.running.processes import Processes
 from headrace.prepare.running.scheduler import Scheduler
-from headrace.prepare.running.tasks import Assignment, Seat, Work
+from headrace.prepare.running.tasks import Assignment, WorkerPlace
+from headrace.prepare.stages.work import JobStage
 from headrace.system.cpus import usable_cpus
 
 
@@ -35,26 +36,13 @@ class Execution:
             raise HeadraceError('num_workers=0 runs fn in this process, so it can\'t go with executor="ray".')
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    name: str
-    """Part of the names of its records."""
-    label: str | None
-    """Of its progress bar, if it has one."""
-    work: Work
-    inputs: Inputs
-    skips: bool = False
-    check: Callable[[Record], None] = lambda record: None
-    """Raises `HeadraceError` if a task's output is of no use."""
-
-
 class Team:
     """This process and its workers. A subclass adds the other ranks."""
 
     rank, world_size, ranks_per_node = 0, 1, 1
 
     def __init__(self, destination: Destination, call: Call, execution: Execution) -> None:
-        self.job, self._execution = Job(destination, call), execution
+        self.job, self._execution = OutputJob(destination, call), execution
 
     @property
     def leads(self) -> bool:
@@ -72,26 +60,29 @@ class Team:
             raise
         self.job.tidy_up()
 
-    def run(self, stage: Stage, *, last: bool = True) -> list[Record]:
+    def run(self, stage: JobStage, *, last: bool = True) -> list[Record]:
         """The stage's records, in order. After the last stage, only the leader gets them."""
         journal = Journal(self.job.destination, self.job.id, stage.name)
         own, count = self._work(stage, journal, self._share(stage), self._check, whole=self.world_size == 1)
         return self._gather(stage, journal, own, count, last=last)
 
-    def run_without_ranks(self, stage: Stage) -> list[Record]:
+    def run_without_ranks(self, stage: JobStage) -> list[Record]:
         """For what the leader does after the others have finished."""
         journal = Journal(self.job.destination, self.job.id, stage.name)
         return in_order(*self._work(stage, journal, _everything, self.job.check_unchallenged, whole=True))
 
     def _work(
-        self, stage: Stage, journal: Journal, share: Share, check: Callable[[], None], *, whole: bool
+        self, stage: JobStage, journal: Journal, share: Share, check: Callable[[], None], *, whole: bool
     ) -> tuple[list[Record], int]:
         """The records from before and from this rank, and the number of inputs."""
         backlog = Backlog(stage.inputs, share)
         call, found = self.job.call, _usable(stage, journal)
         records = backlog.pass_over(found, verify=not call.resumes)
         if len(records) < len(found) and not (call.resumes or call.overwrites):
-            raise self.job.changed("inputs")
+            first = found[len(records)]
+            raise self.job.changed(
+                "inputs", f" The first change is among inputs {first.start:,} to {first.stop - 1:,}."
+            )
         # From the end, so that a rank that looks meanwhile finds the same first record that no longer applies.
         for record in reversed(found[len(records) :]):
             journal.discard(record)
@@ -99,10 +90,13 @@ class Team:
         if done and self.leads and stage.label:
             log.info(f"Going on with the unfinished job in {self.job.store.url}: {done:,} inputs are done.")
         refused: list[Record] = []
+        accept = stage.new_check()
+        for record in records:
+            accept(record)
 
         def on_record(record: Record) -> None:
             refused.append(record)
-            stage.check(record)
+            accept(record)
             records.append(refused.pop())
 
         assignment = Assignment(work=stage.work, journal=journal, dataset=stage.inputs.dataset, skips=stage.skips)
@@ -121,13 +115,13 @@ class Team:
         assert backlog.count is not None
         return records, backlog.count
 
-    def _share(self, stage: Stage) -> Share:
+    def _share(self, stage: JobStage) -> Share:
         return _everything
 
     def _check(self) -> None:
         self.job.check_unchallenged()
 
-    def _gather(self, stage: Stage, journal: Journal, own: list[Record], count: int, *, last: bool) -> list[Record]:
+    def _gather(self, stage: JobStage, journal: Journal, own: list[Record], count: int, *, last: bool) -> list[Record]:
         return in_order(own, count)
 
     def _pool(self, assignment: Assignment, inputs: Inputs) -> Pool:
@@ -139,20 +133,22 @@ class Team:
         if workers is None:
             workers = max((assignment.work.gpus() or usable_cpus()) // self.ranks_per_node, 1)
         each, local_rank = max(workers, 1), self.rank % self.ranks_per_node
-        seats = [Seat(self.rank * each + n, self.world_size * each, local_rank * each + n) for n in range(each)]
-        return Processes(assignment, seats, inputs.items) if workers else ThisProcess(assignment, seats[0])
+        places = [WorkerPlace(self.rank * each + n, self.world_size * each, local_rank * each + n) for n in range(each)]
+        if workers:
+            return Processes(assignment, places, inputs.items, self.job.call.open_files)
+        return ThisProcess(assignment, places[0])
 
 
 def _everything(number: int) -> tuple[int, bool]:
     return sys.maxsize, True
 
 
-def _usable(stage: Stage, journal: Journal) -> list[Record]:
+def _usable(stage: JobStage, journal: Journal) -> list[Record]:
     """The records that pass the stage's check. The others are discarded, so that a corrected `fn` can redo them."""
-    kept = []
+    kept, accept = [], stage.new_check()
     for record in journal.read():
         try:
-            stage.check(record)
+            accept(record)
             kept.append(record)
         except HeadraceError:
             journal.discard(record)

@@ -7,23 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from headrace.formats.native.chunk import ChunkInfo
-from headrace.formats.native.index import CHUNK_SUFFIX
 from headrace.formats.native.writer import ChunkOptions, Written, join_chunks
 from headrace.prepare.inputs.fingerprint import Fingerprint
 from headrace.prepare.inputs.given import Inputs
-from headrace.prepare.output.destination import chunk_prefix
-from headrace.prepare.output.journal import Journal
-from headrace.prepare.running.tasks import CopyingOutput, Output, Work
-from headrace.prepare.running.team import Stage, Team
+from headrace.prepare.output.journal import Record
 from headrace.prepare.stages.transfers import storage_faults
-from headrace.system.scratch import Scratch
+from headrace.prepare.stages.work import JobStage, TaskOutput, Work
 
 _WORTH_A_BAR_BYTES = 500_000_000
 _SHARES_OF_A_CHUNK = (0.125, 0.25, 0.5, 0.75, 1)
 _ROUNDING = 1e-10  # Less than a byte of the largest chunk.
 
 
-def with_fuller_chunks(team: Team, written: Written, options: ChunkOptions) -> Written:
+def with_fuller_chunks(run: Callable[[JobStage], list[Record]], written: Written, options: ChunkOptions) -> Written:
     most_chunks = 2 * options.fill(written.chunks)
     for share in _SHARES_OF_A_CHUNK:
         groups = _grouped(written.chunks, options, share)
@@ -32,13 +28,13 @@ def with_fuller_chunks(team: Team, written: Written, options: ChunkOptions) -> W
     if not (small := [group for group in groups if len(group) > 1]):
         return written
     size = sum(chunk.body_bytes for group in small for chunk in group)
-    stage = Stage(
+    stage = JobStage(
         name=f"join{Fingerprint().add([[chunk.name for chunk in group] for group in small]).hex()[:16]}",
         label="join small chunks" if size > _WORTH_A_BAR_BYTES else None,
         work=_JoiningWork(options),
         inputs=Inputs(small),
     )
-    joined = iter(chunk for record in team.run_without_ranks(stage) for chunk in record.written.chunks)
+    joined = iter(chunk for record in run(stage) for chunk in record.written.chunks)
     return replace(written, chunks=[next(joined) if len(group) > 1 else group[0] for group in groups])
 
 
@@ -60,16 +56,6 @@ def _grouped(chunks: Sequence[ChunkInfo], options: ChunkOptions, share: float) -
 class _JoiningWork(Work):
     options: ChunkOptions
 
-    def output(self, journal: Journal, start: int, scratch: Callable[[], Scratch]) -> Output:
-        return _Joined(journal, self.options)
-
-
-class _Joined(CopyingOutput):
-    def __init__(self, journal: Journal, options: ChunkOptions) -> None:
-        super().__init__()
-        self._journal, self._options = journal, options
-
-    def add(self, number: int, item: list[ChunkInfo]) -> None:
-        name = f"{chunk_prefix(self._journal.job, number)}-0{CHUNK_SUFFIX}"
+    def add(self, output: TaskOutput, number: int, item: list[ChunkInfo]) -> None:
         with storage_faults():
-            self.chunks.append(join_chunks(self._journal.store, item, name, self._options))
+            output.copies.append(join_chunks(output.store, item, output.name_for_copy(number), self.options))

@@ -5,7 +5,7 @@ own. So the blocks depend on the documents alone, and not on tasks, workers or r
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -15,38 +15,36 @@ import numpy as np
 
 from headrace.datasets.tokens import TokensLoader
 from headrace.errors import HeadraceError, brief
+from headrace.formats.common.tensors import is_tensor
 from headrace.formats.native.chunk import Chunk, ChunkInfo
 from headrace.formats.native.tokens import TokenColumn, TokenEncoding, Tokens, as_sample
 from headrace.formats.native.writer import ChunkOptions, Written
 from headrace.order import Ints
 from headrace.prepare.inputs.fingerprint import Fingerprint
 from headrace.prepare.inputs.given import Inputs
-from headrace.prepare.output.journal import Journal
-from headrace.prepare.running.tasks import Output, Work
-from headrace.prepare.running.team import Stage
-from headrace.prepare.stages.samples import ChunkOutput
 from headrace.prepare.stages.transfers import storage_faults
+from headrace.prepare.stages.work import JobStage, TaskOutput, Work
 from headrace.storage.store import Store
-from headrace.system.scratch import Scratch
 
 # Each window ends in about one block that is partly empty, and is held in memory.
 _WINDOW_BLOCKS = 4096
 _MAX_WINDOW_TOKENS = 1 << 26
+_IGNORED_LABEL = -100  # What torch's and Hugging Face's losses leave out.
 
 Document = dict[TokenColumn, Tokens]
 
 
-def packing_stage(store: Store, documents: Written, packing: TokensLoader, options: ChunkOptions) -> Stage:
+def packing_stage(store: Store, documents: Written, packing: TokensLoader, options: ChunkOptions) -> JobStage:
     work = _PackingWork(store, documents.chunks, packing, options)
     windows = -(-sum(chunk.tokens for chunk in documents.chunks) // work.window_tokens)
     # If mode="resume" changes the documents or the settings, earlier blocks must not count.
     name = Fingerprint().add([documents.digest, packing]).hex()[:16]
-    return Stage(name=f"pack{name}", label="pack", work=work, inputs=Inputs(range(windows)))
+    return JobStage(name=f"pack{name}", label="pack", work=work, inputs=Inputs(range(windows)))
 
 
 def check_pad_values(packing: TokensLoader, columns: Sequence[TokenColumn]) -> None:
     pads, keys = packing.pad_values, [column.key for column in columns]
-    if isinstance(pads, Mapping) and set(pads) != set(keys):
+    if isinstance(pads, Mapping) and not set(keys) - {"labels"} <= set(pads) <= set(keys):
         wanted = "a single number" if keys == [None] else f"a value for each of {brief(keys)}"
         raise HeadraceError(f"pad_values has the keys {brief(list(pads))}, but these documents need {wanted}.")
     for column in columns:
@@ -60,7 +58,20 @@ def check_pad_values(packing: TokensLoader, columns: Sequence[TokenColumn]) -> N
 
 def _pad_value(packing: TokensLoader, column: TokenColumn) -> int:
     pads = packing.pad_values
-    return pads[str(column.key)] if isinstance(pads, Mapping) else pads
+    given = pads.get(str(column.key)) if isinstance(pads, Mapping) else pads
+    return given if given is not None else _IGNORED_LABEL if column.key == "labels" else 0
+
+
+def needs_signed_labels(packing: TokensLoader) -> bool:
+    pads = packing.pad_values
+    return pads is None or (isinstance(pads, Mapping) and "labels" not in pads)
+
+
+def with_signed_labels(document: Any) -> Any:
+    labels = document.get("labels") if isinstance(document, Mapping) else None
+    if labels is None or "uint" not in str(getattr(labels, "dtype", "")):
+        return document
+    return {**document, "labels": labels.long() if is_tensor(labels) else labels.astype(np.int64)}
 
 
 def best_fit(lengths: Sequence[int], block_size: int) -> list[list[int]]:
@@ -101,13 +112,24 @@ class _PackingWork(Work):
     def _edges(self) -> Ints:
         return np.cumsum([0, *(chunk.tokens for chunk in self.chunks)])
 
-    def output(self, journal: Journal, start: int, scratch: Callable[[], Scratch]) -> Output:
-        return _Blocks(self, journal, start)
+    def add(self, output: TaskOutput, number: int, item: int) -> None:
+        pieces: list[Document] = []
+        size, too_long = self.block_size, self.packing.too_long
+        with storage_faults():
+            for document in self._documents(item):
+                length = _length(document)
+                if length > size:
+                    output.counts[too_long] += 1
+                    length = {"split": length, "truncate": size, "drop": 0}[too_long]
+                for start in range(0, length, size):
+                    pieces.append({column: tokens[start : start + size] for column, tokens in document.items()})
+        lengths = [_length(piece) for piece in pieces]
+        for block in best_fit(lengths, size):
+            room = size - sum(lengths[piece] for piece in block)
+            padding = {column: np.full(room, _pad_value(self.packing, column), column.dtype) for column in pieces[0]}
+            output.writer.add_block([as_sample(pieces[piece]) for piece in block], as_sample(padding) if room else None)
 
-    def fill(self, written: Written) -> float:
-        return self.options.fill(written.chunks)
-
-    def documents(self, window: int) -> Iterator[Document]:
+    def _documents(self, window: int) -> Iterator[Document]:
         """Those that start in the window."""
         start, stop = window * self.window_tokens, (window + 1) * self.window_tokens
         first = int(self._edges.searchsorted(start, "right")) - 1
@@ -127,29 +149,6 @@ def _read(chunk: Chunk, start: int, stop: int) -> Any:
     first = start // chunk.frame_bytes
     frames = chunk.load(first, -(-stop // chunk.frame_bytes)) if stop > start else b""
     return np.frombuffer(frames, np.uint8)[start - first * chunk.frame_bytes :][: stop - start]
-
-
-class _Blocks(ChunkOutput):
-    def __init__(self, work: _PackingWork, journal: Journal, start: int) -> None:
-        super().__init__(journal, start, work.options)
-        self._work = work
-
-    def add(self, number: int, item: Any) -> None:
-        block_size, packing = self._work.block_size, self._work.packing
-        with storage_faults():
-            pieces = [piece for document in self._work.documents(item) for piece in self._pieces(document)]
-        lengths = [_length(piece) for piece in pieces]
-        for block in best_fit(lengths, block_size):
-            room = block_size - sum(lengths[piece] for piece in block)
-            padding = {column: np.full(room, _pad_value(packing, column), column.dtype) for column in pieces[0]}
-            self.writer.add_block([as_sample(pieces[piece]) for piece in block], as_sample(padding) if room else None)
-
-    def _pieces(self, document: Document) -> Iterator[Document]:
-        block_size, too_long, length = self._work.block_size, self._work.packing.too_long, _length(document)
-        if length > block_size and too_long != "split":
-            length = block_size if too_long == "truncate" else 0
-        for start in range(0, length, block_size):
-            yield {column: tokens[start : start + block_size] for column, tokens in document.items()}
 
 
 def _length(document: Document) -> int:
