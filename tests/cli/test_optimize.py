@@ -306,6 +306,9 @@ def test_a_tokenizer_file_with_an_end_token_and_packing(run):
     assert [each.tolist() for each in run(*flags, "--end-token", "END", files=files)] == [[1, 2, 1, 2, 3], [2, 3]]
     assert main(["optimize", *flags, "packed", "--pack", "8"]) == 0
     assert reader_of("packed").as_blocks(8).read(np.array([0]))[0].tolist() == [1, 2, 1, 2, 2, 0, 0, 0]
+    other = {"other.json": files["tokenizer.json"].replace('"a": 1, "b": 2', '"b": 1, "a": 2')}
+    assert "different vocabularies" in run("a.jsonl", "--tokenizer", "other.json", "--mode", "append", files=other)
+    assert len(run(*flags, "--mode", "append")) == 4
     assert "no token 'EOS'" in run(*flags, "--end-token", "EOS", out="b")
     assert "line 1: it has no field 'body'. Give --text-field one of ['text']" in run(
         *flags, "--text-field", "body", out="b"

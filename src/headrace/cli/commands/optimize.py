@@ -4,6 +4,7 @@ A stopped job goes on where it was when the same command is run again.
 """
 
 import argparse
+import hashlib
 import io
 import json
 import re
@@ -97,7 +98,7 @@ def _run(arguments: argparse.Namespace) -> None:
         fn = _row_reader(arguments)
         inputs = fn.inputs(files)
         if fn.tokenizer:
-            metadata["vocabulary"] = fn.tokenizer.vocabulary_digest()
+            metadata["vocabulary"] = _vocabulary_digest(fn.tokenizer.definition)
     packing = None if arguments.pack is None else "best_fit"
     item_loader = TokensLoader(arguments.pack, packing=packing) if arguments.tokenizer else None
     recipe = Recipe.of(
@@ -128,6 +129,13 @@ def _row_reader(arguments: argparse.Namespace) -> Any:
     return RowReader(
         encoding=encoding, delimiter=delimiter, column_types=types, by_line=bool(arguments.by_line), tokenizer=tokenizer
     )
+
+
+def _vocabulary_digest(definition: str) -> str:
+    """Of what each token of a tokenizer.json means, and not of how the file was saved."""
+    described = json.loads(definition)
+    added = sorted((token["id"], token["content"]) for token in described.get("added_tokens") or ())
+    return hashlib.sha256(json.dumps([described["model"].get("vocab"), added], sort_keys=True).encode()).hexdigest()
 
 
 def _check_flags(arguments: argparse.Namespace, formats: set[str]) -> None:

@@ -192,7 +192,7 @@ def _array_parts(array: Any) -> Iterator[Any]:
     elif array.flags.c_contiguous:
         yield array.reshape(-1).view(np.uint8).data if array.nbytes else None
     else:  # In pieces, since a copy may not fit.
-        yield from (piece.tobytes() for piece in np.nditer(array, ["external_loop", "buffered"], order="C"))
+        yield from (np.array(piece).tobytes() for piece in np.nditer(array, ["external_loop", "buffered"], order="C"))
 
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:

@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from headrace.errors import HeadraceError, brief
 from headrace.formats.native.tokens import Tokens
@@ -46,12 +45,6 @@ class Tokenizer:
             special = [token["content"] for token in json.loads(definition).get("added_tokens") or ()]
             raise HeadraceError(f"The tokenizer has no token {brief(end_token)}. It has {brief(special)}, for example.")
         return Tokenizer(definition, field, (end,))
-
-    def vocabulary_digest(self) -> str:
-        """Of what each token means, and not of how the file was saved."""
-        described = json.loads(self.definition)
-        added = sorted((token["id"], token["content"]) for token in described.get("added_tokens") or ())
-        return xxhash.xxh3_64_hexdigest(json.dumps([described["model"].get("vocab"), added], sort_keys=True))
 
     def decode(self, tokens: list[int]) -> str:
         return str(_encoder(self.definition).decode(tokens, skip_special_tokens=False))
