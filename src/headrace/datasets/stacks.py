@@ -44,7 +44,8 @@ def interleave(stacks: Sequence[Any], places: Sequence[Ints]) -> Any:
         return type(first)(interleave(fields, places) for fields in zip(*stacks, strict=True))
     if isinstance(first, Unstacked):
         return Unstacked(_in_order([stack.values for stack in stacks], places))
-    if (size := first[:1].nbytes) >= _LARGE_ROW_BYTES:
+    size = first[:1].nbytes
+    if size >= _LARGE_ROW_BYTES and first.dtype.kind not in "mM":
         contents = [stack.ravel().view(np.uint8).data for stack in stacks]
         rows = [[content[at : at + size] for at in range(0, len(content), size)] for content in contents]
         return LooseRows(_in_order(rows, places), first.dtype, first.shape[1:])

@@ -1,5 +1,6 @@
 """The forms that a transform may take, and the seeding that makes random ones repeatable."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -60,6 +61,13 @@ def seed_generators(seeds: Seeds) -> None:
     torch.default_generator.manual_seed(seeds[0])
     np.random.seed(seeds[1])
     random.seed(seeds[2])
+
+
+def generator_states() -> bytes:
+    """Equal for as long as nothing draws from the global generators, or seeds them otherwise."""
+    return pickle.dumps(
+        (torch.default_generator.get_state().numpy(), np.random.get_state(legacy=False), random.getstate())
+    )
 
 
 @contextmanager

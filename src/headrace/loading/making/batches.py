@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from headrace.datasets.samples import SampleMaker
+from headrace.datasets.samples import MOST_BYTES_READ_AT_ONCE, SampleMaker
+from headrace.datasets.sources import Catalog
 from headrace.datasets.transforms import generators_restored, seed_generators, seeds_from
-from headrace.loading.making.collation import batches_from_stack, collate, with_mask
+from headrace.loading.making.collation import Allocate, batches_from_stack, collate, collating_into, with_mask
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Ticket
-from headrace.order.streams import Draws
+from headrace.order.streams import Draws, Stream
 from headrace.system.meter import meter
 
 Collate = Callable[[list[Any]], Any]
@@ -25,7 +26,7 @@ _LARGE_BLOCK_BYTES = 31 << 20
 _COLLATE_SEEDS = 0xC011A7E
 
 
-class Job(NamedTuple):
+class BatchRequest(NamedTuple):
     """Consecutive batches, in a form that is cheap to send to a worker."""
 
     draws: Draws
@@ -33,15 +34,15 @@ class Job(NamedTuple):
     labels: list[tuple[int, int, int]]
     """Each ticket's `real`, `step` and `part`."""
     urgent: bool = False
-    """Whether the training loop is idle until this job is done."""
+    """Whether the training loop is idle until these are made."""
 
     @staticmethod
-    def of(tickets: Sequence[Ticket]) -> "Job":
+    def of(tickets: Sequence[Ticket], *, urgent: bool) -> "BatchRequest":
         draws = np.concatenate([ticket.draws for ticket in tickets], axis=1)
-        return Job(draws, [each.draws.shape[1] for each in tickets], [each[1:4] for each in tickets])
+        return BatchRequest(draws, [each.draws.shape[1] for each in tickets], [each[1:4] for each in tickets], urgent)
 
 
-class Made(NamedTuple):
+class BatchResult(NamedTuple):
     batches: Iterable[Any]
     replaced: list[str]
     seconds: dict[str, float]
@@ -50,59 +51,55 @@ class Made(NamedTuple):
 
 
 class BatchMaker:
-    def __init__(self, fetcher: SampleMaker, seed: int, collate_fn: Collate | None, *, masks: bool) -> None:
-        self._fetcher, self._seed, self._masks = fetcher, seed, masks
+    def __init__(self, catalog: Catalog, stream: Stream, collate_fn: Collate | None, *, masks: bool) -> None:
+        self._seed, self._masks = stream.seed, masks
         self._collate_fn = None if collate_fn is default_collate else collate_fn
-        self._stacks = fetcher.can_stack and self._collate_fn is None
+        self._samples = SampleMaker(catalog, stream, takes_ready_batches=self._collate_fn is not None)
+        self.runs_user_code = catalog.runs_user_code or self._collate_fn is not None
+        self._stacks = self._samples.can_stack and self._collate_fn is None
         # Trying to stack samples that differ wastes a read, so stop once that fails more often than it works.
         self._stacking_credit = 2
-        self.is_handed_over = False
-        """Set in a worker. The hand-over copies each batch, which gives it memory of its own."""
         # glibc gives freed memory back to the kernel until it has seen one large block freed, and every batch would
         # pay to fault its pages in again. This block is never touched, so it costs nothing.
         np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
-    @property
-    def runs_user_code(self) -> bool:
-        return self._fetcher.catalog.runs_user_code or self._collate_fn is not None
-
-    def batches_per_job(self, batch_size: int) -> int:
+    def batches_per_request(self, batch_size: int) -> int:
         if not self._stacks:
             return 1
-        sources = self._fetcher.catalog.sources
-        fitting = _BYTES_READ_AT_ONCE * min(len(sources), 4) / max(1, *(each.sample_bytes for each in sources))
-        return max(1, int(min(_SAMPLES_READ_AT_ONCE * min(len(sources), 8), fitting) / batch_size))
+        sources = len(self._samples.catalog.sources)
+        fitting = _BYTES_READ_AT_ONCE * min(sources, 4) / self._samples.largest_bytes
+        return max(1, int(min(_SAMPLES_READ_AT_ONCE * min(sources, 8), fitting) / batch_size))
 
-    def __call__(self, job: Job) -> Made:
+    def make(self, request: BatchRequest, allocate: Allocate | None = None) -> BatchResult:
+        """A worker passes `allocate`, so that large tensors are collated straight into its slot."""
         replaced: list[str] = []
         with meter.timing("transform" if self.runs_user_code else "decode"):
-            batches = self._batches(job, replaced)
-            batches = list(batches) if self.is_handed_over else batches
-        return Made(batches, replaced, meter.take_seconds(), {})
+            batches = self._batches(request, replaced, allocate)
+            batches = list(batches) if allocate else batches
+        return BatchResult(batches, replaced, meter.take_seconds(), {})
 
-    def whole(self, draws: Draws, step: int) -> Any:
-        """One batch of all these draws."""
-        (batch,) = self(Job(draws, [draws.shape[1]], [(draws.shape[1], step, 0)])).batches
-        return batch
-
-    def _batches(self, job: Job, replaced: list[str]) -> Iterable[Any]:
+    def _batches(self, request: BatchRequest, replaced: list[str], allocate: Allocate | None) -> Iterable[Any]:
         batches: Iterable[Any]
-        rows = [slice(*edges) for edges in pairwise(accumulate(job.sizes, initial=0))]
-        if (stack := self._stacked(job)) is not None:
-            batches = batches_from_stack(stack, rows, copies=len(rows) > 1 and not self.is_handed_over)
+        rows = [slice(*edges) for edges in pairwise(accumulate(request.sizes, initial=0))]
+        stack = self._stacked(request)
+        if stack is not None:
+            # A worker's slot gives each batch memory of its own.
+            batches = batches_from_stack(stack, rows, copies=len(rows) > 1 and not allocate)
         else:
-            batches = [
-                self._collated(self._fetcher.samples(job.draws[:, each], replaced, urgent=job.urgent), step, part)
-                for each, (_, step, part) in zip(rows, job.labels, strict=True)
-            ]
+            batches = []
+            for each, (_, step, part) in zip(rows, request.labels, strict=True):
+                samples = self._samples.samples(request.draws[:, each], replaced, urgent=request.urgent)
+                with collating_into(allocate):
+                    batches.append(self._collated(samples, step, part))
         if self._masks:
-            batches = map(with_mask, batches, [real for real, _, _ in job.labels], job.sizes)
+            batches = map(with_mask, batches, [real for real, _, _ in request.labels], request.sizes)
         return batches
 
-    def _stacked(self, job: Job) -> Any | None:
-        if not self._stacks or not self._stacking_credit:
+    def _stacked(self, request: BatchRequest) -> Any | None:
+        is_huge = request.draws.shape[1] * self._samples.largest_bytes > MOST_BYTES_READ_AT_ONCE
+        if not self._stacks or not self._stacking_credit or is_huge:
             return None
-        stack = self._fetcher.stacked(job.draws, urgent=job.urgent)
+        stack = self._samples.stacked(request.draws, urgent=request.urgent)
         self._stacking_credit += -1 if stack is None else 1
         return stack
 

@@ -1,8 +1,13 @@
 """From samples to a batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -12,14 +17,70 @@ from headrace.arguments import optional_number
 from headrace.datasets.stacks import LooseRows
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import Unstacked
+from headrace.system.failures import raise_if_system_fault, recast
+
+Allocate = Callable[[int], memoryview | None]
+"""Gives so many bytes for a batch's tensor, or None if ordinary memory will do."""
+
+_LEFT_AS_THEY_ARE = (str, bytes, type(None), Decimal, UUID)
 
 
 def collate(samples: Sequence[Any], path: str = "sample") -> Any:
-    """torch's `default_collate`, with an error that names the field at fault."""
+    """torch's `default_collate`, which also takes a table's cells, drops no field, and names the field at fault."""
+    first = samples[0]
     try:
+        if isinstance(first, Mapping) and any(len(each) != len(first) for each in samples):
+            raise KeyError("the samples have different fields")
+        if type(first) is dict:
+            return {key: collate([each[key] for each in samples], f"{path}[{brief(key)}]") for key in first}
+        if type(first) is tuple and all(len(each) == len(first) for each in samples):
+            return [collate(each, f"{path}[{place}]") for place, each in enumerate(zip(*samples, strict=True))]
+        if isinstance(first, np.generic | np.ndarray) and first.dtype.kind in "mM":
+            return np.stack(samples)
+        if isinstance(first, np.number) and len(set(map(type, samples))) == 1:
+            return torch.from_numpy(np.array(samples))
+        # A whole sample of None comes from a transform that returns nothing.
+        if (first is not None or path != "sample") and all(isinstance(each, _LEFT_AS_THEY_ARE) for each in samples):
+            return samples
         return default_collate(samples)  # type: ignore[arg-type]
-    except (RuntimeError, TypeError, KeyError, ValueError, OverflowError) as error:
-        raise HeadraceError(_why_not_batchable(samples, path) or f"{path} can't be batched: {error}") from error
+    except HeadraceError:
+        raise
+    except (RuntimeError, TypeError, LookupError, ValueError, OverflowError) as error:
+        raise_if_system_fault(error)
+        raise recast(error, _why_not_batchable(samples, path) or f"{path} can't be batched: {error}") from error
+
+
+class _Destination(threading.local):
+    """torch's collate functions take no argument for this, and a user's `collate_fn` calls them too."""
+
+    allocate: Allocate | None = None
+
+
+_destination = _Destination()
+
+
+@contextmanager
+def collating_into(allocate: Allocate | None) -> Iterator[None]:
+    outer, _destination.allocate = _destination.allocate, allocate
+    try:
+        yield
+    finally:
+        _destination.allocate = outer
+
+
+def stack_in_worker(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Stands in for torch's stacking, which in a worker uses /dev/shm. Like that, it gives a contiguous tensor."""
+    first = tensors[0]
+    alike = all(type(each) is torch.Tensor and each.dtype == first.dtype and not each.requires_grad for each in tensors)
+    if alike and not first.is_quantized:
+        return torch.stack(tensors, out=_new_batch(first, (len(tensors), *first.shape)))
+    return torch.stack(tensors).contiguous()
+
+
+def _new_batch(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    allocate = _destination.allocate if type(like) is torch.Tensor and like.is_cpu else None
+    memory = allocate(math.prod(shape) * like.element_size()) if allocate else None
+    return like.new_empty(shape) if memory is None else torch.frombuffer(memory, dtype=like.dtype).view(shape)
 
 
 def batches_from_stack(
@@ -30,7 +91,8 @@ def batches_from_stack(
     A batch is copied out only when it is taken, and so into memory that an earlier one has left in the cache.
     """
     if isinstance(stack, np.ndarray):
-        return (torch.from_numpy(stack[each].copy() if copies else stack[each]) for each in rows)
+        finish = np.asarray if stack.dtype.kind in "mM" else torch.from_numpy
+        return (finish(stack[each].copy() if copies else stack[each]) for each in rows)
     if isinstance(stack, LooseRows):
         return (torch.from_numpy(stack.joined(each)) for each in rows)
     if isinstance(stack, Unstacked):
@@ -145,7 +207,7 @@ class PadCollate:
         longest = max(tensors, key=len)  # An empty list has no dtype of its own.
         if not (longest.is_floating_point() or longest.is_complex() or _holds(longest.dtype, value)):
             raise HeadraceError(f"{path} is {longest.dtype}, which can't hold the pad value {value}. Widen it.")
-        batch = longest.new_full((len(tensors), length, *longest.shape[1:]), value)
+        batch = _new_batch(longest, (len(tensors), length, *longest.shape[1:])).fill_(value)
         for row, tensor in zip(batch, tensors, strict=True):
             row[: len(tensor)] = tensor[:length]
         return batch

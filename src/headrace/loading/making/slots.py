@@ -1,84 +1,135 @@
-"""Passes objects between processes through slots: nameless files in memory that are used again and again.
+"""Slots: nameless files in memory through which a worker and its loader pass objects, again and again.
 
-torch makes a new shared-memory file for every tensor, and sends its descriptor over a socket. That, and not reading,
-limits other loaders. Here a batch is copied into a slot and out again, so it also owns its memory.
+torch makes a new file in /dev/shm for every tensor, and sends its descriptor over a socket. That, and not reading,
+limits other loaders. Here a worker collates straight into a slot, and the loader lends it to the training loop.
 """
 
-import mmap
-import os
 import pickle
-from itertools import accumulate, pairwise
+import pkgutil
+import struct
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from headrace.compat.torch import reduce_to_untyped
 from headrace.formats.common.tensors import TENSOR_DTYPES, from_tensor, to_tensor
+from headrace.system.shared_file import SharedFile
 
-_PLACE_BYTES = 8
-# From this size NumPy asks for huge pages, which are ten times cheaper to touch than those of a new bytearray.
-_LARGE_BYTES = 1 << 22
+_HEAD = struct.Struct("QQ")
+_ALIGNMENT = 64
+# Smaller buffers are copied, so that keeping a batch's labels keeps no slot.
+_LARGE_BYTES = 1 << 17
+_MOST_STORAGE_PER_BYTE = 4
 
 
-class Slot:
-    """The two processes must take turns. Both map the file, which only ever grows, so no access can fault.
+class Slot(SharedFile):
+    """The two processes must take turns.
 
-    | where the sizes are | the pickle | its large buffers | their sizes |
+    | where the pickle and the table start | large buffers | the pickle | the table of the large buffers |
     """
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self._memory = memoryview(b"")
+        super().__init__(descriptor)
+        self._end = _HEAD.size
+        self._allocated: list[tuple[int, int, int]] = []
+        """The address, start and size of each buffer that is already in place for the next `put`."""
+
+    def allocate(self, size: int) -> memoryview | None:
+        """Memory for a part of the next value, which `put` then doesn't copy. None if it is too small to matter."""
+        if size < _LARGE_BYTES:
+            return None
+        start = self._reserve(size)
+        view = self.view(start, size)
+        self._allocated.append((_address(view), start, size))
+        return view
 
     def put(self, value: Any) -> None:
         pieces: list[Any] = []
-        large: list[memoryview] = []
+        table: list[tuple[int, int]] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if (content := buffer.raw()).readonly or len(content) < _LARGE_BYTES:
+            content = buffer.raw()
+            if content.readonly or len(content) < _LARGE_BYTES:
                 return True
-            large.append(content)
+            table.append((self._start_of(content) or self._append([content]), len(content)))
             return False
 
-        # The pickler passes long bytes and buffers on as they are, so each is copied once.
-        _Pickler(SimpleNamespace(write=pieces.append), protocol=5, buffer_callback=stays_inside).dump(value)
-        pieces = [pickle.PickleBuffer(each).raw() for each in pieces] + large
-        place = _PLACE_BYTES + sum(map(len, pieces))
-        pieces = [place.to_bytes(_PLACE_BYTES, "little"), *pieces, pickle.dumps([len(each) for each in large])]
-        if (size := place + len(pieces[-1])) > os.fstat(self.descriptor).st_size:
-            os.ftruncate(self.descriptor, size + size // 2)
-        memory, start = self._mapped(), 0
+        try:
+            # The pickler passes long bytes and buffers on as they are, so each is copied once.
+            _Pickler(SimpleNamespace(write=pieces.append), protocol=5, buffer_callback=stays_inside).dump(value)
+            pickle_start = self._append([pickle.PickleBuffer(each).raw() for each in pieces])
+            table_start = self._append([pickle.dumps(table)])
+            _HEAD.pack_into(self.memory, 0, pickle_start, table_start)
+        finally:
+            self._end, self._allocated = _HEAD.size, []
+
+    def take(self, *, as_views: bool = False) -> Any:
+        """The value that the other process has put. Its large buffers are copies, or views of the slot."""
+        self.map_all()
+        pickle_start, table_start = _HEAD.unpack_from(self.memory)
+        buffers = [self.view(start, size) for start, size in pickle.loads(self.memory[table_start:])]
+        buffers = buffers if as_views else [np.array(each).data for each in buffers]
+        return pickle.loads(self.memory[pickle_start:], buffers=buffers)
+
+    def _start_of(self, content: memoryview) -> int | None:
+        for address, start, size in self._allocated:
+            if 0 <= _address(content) - address <= size - len(content):
+                return start + _address(content) - address
+        return None
+
+    def _append(self, pieces: list[Any]) -> int:
+        start = place = self._reserve(sum(map(len, pieces)))
         for piece in pieces:
-            memory[start : start + len(piece)] = piece
-            start += len(piece)
+            self.memory[place : place + len(piece)] = piece
+            place += len(piece)
+        return start
 
-    def take(self) -> Any:
-        memory = self._mapped()
-        place = int.from_bytes(memory[:_PLACE_BYTES], "little")
-        sizes = pickle.loads(memory[place:])
-        edges = pairwise(accumulate(sizes, initial=place - sum(sizes)))
-        large = [np.array(memory[start:stop]).data for start, stop in edges]
-        return pickle.loads(memory[_PLACE_BYTES:], buffers=large)
+    def _reserve(self, size: int) -> int:
+        start = self._end + -self._end % _ALIGNMENT
+        self._end = start + size
+        self.make_room(self._end)
+        return start
 
-    def close(self) -> None:
-        self._memory = memoryview(b"")
-        os.close(self.descriptor)
 
-    def _mapped(self) -> memoryview:
-        if (size := os.fstat(self.descriptor).st_size) > len(self._memory):
-            self._memory = memoryview(mmap.mmap(self.descriptor, size))
-        return self._memory
+def _address(buffer: memoryview) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
 class _Pickler(pickle.Pickler):
+    """Gives the memory of tensors to pickle as buffers. They keep their strides and their classes."""
+
     def reducer_override(self, value: Any) -> Any:
-        plain = type(value) is torch.Tensor and value.device.type == "cpu" and not value.requires_grad
-        if plain and value.numel() and (dense := from_tensor(value.contiguous())):
-            # Protocol 5 passes a buffer to the slot as it is, and reads it straight into new memory.
-            return _rebuild_tensor, (pickle.PickleBuffer(dense[0].data), dense[1], dense[0].shape)
+        kind = type(value)
+        if kind is torch.Tensor:
+            return _reduce_tensor(value)
+        if kind is torch.TypedStorage:
+            return reduce_to_untyped(value)
+        if kind is torch.UntypedStorage and value.device.type == "cpu":
+            content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()
+            return _rebuild_storage, (pickle.PickleBuffer(content),)
+        if isinstance(value, type) and value.__module__ == "__main__":
+            # A spawned worker has a copy of the script's class, which pickle would refuse.
+            return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
         return NotImplemented
 
 
-def _rebuild_tensor(content: bytearray | memoryview, dtype: str, shape: tuple[int, ...]) -> Any:
-    return to_tensor(np.ndarray(shape, TENSOR_DTYPES[dtype], content), dtype)
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if not tensor.is_cpu or tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
+        return NotImplemented
+    dense = from_tensor(tensor) if tensor.is_contiguous() and tensor.numel() else None
+    if dense:  # Several times as fast as torch's own way.
+        values, dtype = dense
+        return _rebuild_tensor, (pickle.PickleBuffer(values), dtype, values.shape, values.strides)
+    if tensor.untyped_storage().nbytes() > _MOST_STORAGE_PER_BYTE * tensor.nbytes:
+        return tensor.clone().__reduce_ex__(5)  # A crop travels without all that it was cut from.
+    return NotImplemented
+
+
+def _rebuild_tensor(content: memoryview, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    return to_tensor(np.ndarray(shape, TENSOR_DTYPES[dtype], content, 0, strides), dtype)
+
+
+def _rebuild_storage(content: memoryview) -> torch.UntypedStorage:
+    return torch.from_numpy(np.frombuffer(content, np.uint8)).untyped_storage()

@@ -1,26 +1,30 @@
 """The one entrance to this package: it starts, keeps and stops whatever makes a loader's batches."""
 
-import threading
+import os
+import time
 from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
-from headrace.datasets.samples import SampleMaker
 from headrace.datasets.sources import Catalog
 from headrace.errors import HeadraceError
-from headrace.loading.making.batches import BatchMaker, Collate
+from headrace.loading.making.batches import BatchMaker, BatchRequest, Collate
+from headrace.loading.making.pinning import pinned_batches
 from headrace.loading.making.pipeline import Pipeline
+from headrace.loading.making.serving import WorkerSetup
 from headrace.loading.making.statistics import Statistics
-from headrace.loading.making.workers import WorkerOptions, Workers
+from headrace.loading.making.workers import Workers
+from headrace.order.integers import hash_key
 from headrace.order.schedule import Position, Schedule, Ticket
 from headrace.order.streams import Draws, Stream
+from headrace.system.failures import raise_if_system_fault
+from headrace.system.runtime import runtime
 from headrace.topology import xla
 
-# Two XLA replicas may be threads of one process. One's fork would keep the pipes that the other is handing over open.
-_STARTING_WORKERS = threading.Lock()
+_WORKER_SEEDS = 0x3042CE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +51,9 @@ class Supply:
 
     def __init__(self) -> None:
         self.statistics = Statistics()
-        self._idle: Pipeline | None = None
+        self._idle: tuple[object, Pipeline] | None = None
+        """The last pass's pipeline, under a key of all that a later pass must have in common with it."""
+        self._closings = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -61,57 +67,94 @@ class Supply:
                 "generator= can't choose the order on several ranks, since each may have seeded its own. "
                 "Pass seed= in its place, with the same number on every rank."
             )
-        pipeline = self._pipeline(catalog, schedule, start, options)
-        pins = options.pin_memory and torch.cuda.is_available()
-        finished = False
-        try:
-            for ticket, batch in pipeline.epoch(self.statistics, options.timeout):
-                # Now and not after the loop: a Trainer never asks for the batch after the last.
-                finished = ticket.ends_epoch
-                if finished:
-                    self._put_aside(pipeline, options)
-                yield ticket, pinned(batch) if pins else batch  # type: ignore[no-untyped-call]
-        finally:
-            if not finished:
+        owner, closings = os.getpid(), self._closings
+        setup = (owner, catalog, schedule.stream, schedule.pad_last, schedule.topology.rank, options.num_workers)
+        key = (*setup, options.collate_fn, options.worker_init_fn)
+        pipeline = None
+
+        def put_aside(pipeline: Pipeline) -> None:
+            if (options.persistent_workers or not options.num_workers) and closings == self._closings:
+                self._replace_idle((key, pipeline))
+            else:
                 pipeline.close()
 
+        try:
+            pipeline = self._pipeline(key, catalog, schedule, start, options)
+            batches = pipeline.epoch(self.statistics, options.timeout)
+            if options.pin_memory:
+                device = torch.device(options.pin_memory_device) if options.pin_memory_device else options.device
+                batches = pinned_batches(batches, device, pipeline.pin_thread)
+            with closing(batches):
+                while pipeline:
+                    if pipeline.workers and os.getpid() != owner:
+                        raise HeadraceError("This iterator's workers belong to the parent process. Call iter() again.")
+                    began = time.perf_counter()
+                    ticket, batch = next(batches)
+                    self.statistics.waited += time.perf_counter() - began
+                    if ticket.ends_epoch:  # Now, because a Trainer never asks for the batch after the last.
+                        batches.close()
+                        put_aside(pipeline)
+                        pipeline = None
+                    yield ticket, batch
+        except GeneratorExit:
+            if pipeline:
+                put_aside(pipeline)
+            raise
+        except BaseException as error:
+            if pipeline:
+                pipeline.close()
+            raise_if_system_fault(error)
+            raise
+
     def close(self) -> None:
-        """Stop the workers that were kept for the next epoch."""
-        idle, self._idle = self._idle, None
-        if idle:
-            idle.close()
+        """Stop the workers that were kept for the next pass. Those of a pass under way stop when it does."""
+        self._closings += 1
+        self._replace_idle(None)
 
-    def _pipeline(self, catalog: Catalog, schedule: Schedule, start: Position, options: MakingOptions) -> Pipeline:
-        idle, self._idle = self._idle, None
-        if idle and idle.is_at(schedule, start):
-            return idle
-        if idle:
-            idle.close()
-        seed, workers = schedule.stream.seed, None
-        maker = BatchMaker(SampleMaker(catalog, schedule.stream), seed, options.collate_fn, masks=schedule.pad_last)
-        # Under XLA other threads draw from the generators that make a transform repeatable.
-        count = options.num_workers or int(maker.runs_user_code and xla.is_running())
-        if count:
-            worker_options = WorkerOptions(
-                count=count,
-                jobs_each=options.prefetch_factor or 2,
-                timeout=options.timeout,
-                context=options.multiprocessing_context,
-                init_fn=options.worker_init_fn,
-            )
-            with _STARTING_WORKERS:
-                workers = Workers(maker, options.dataset, seed, worker_options)
-        return Pipeline(catalog, schedule, start, maker, workers, crosses_epochs=options.persistent_workers)
+    def _replace_idle(self, idle: tuple[object, Pipeline] | None) -> None:
+        before, self._idle = self._idle, idle
+        if before:
+            before[1].close()
 
-    def _put_aside(self, pipeline: Pipeline, options: MakingOptions) -> None:
-        if options.persistent_workers or not options.num_workers:
-            self._idle = pipeline
-        else:
-            pipeline.close()
+    def _pipeline(
+        self, key: object, catalog: Catalog, schedule: Schedule, start: Position, options: MakingOptions
+    ) -> Pipeline:
+        kept, self._idle = self._idle, None
+        workers = None
+        if kept:
+            idle_key, idle = kept
+            if idle_key == key and idle.is_at(schedule, start):
+                return idle
+            if idle_key == key and idle.workers and idle.workers.discard_pending(options.timeout):
+                workers = idle.workers
+            else:
+                idle.close()
+        maker = BatchMaker(catalog, schedule.stream, options.collate_fn, masks=schedule.pad_last)
+        # The user's code may read what the loop sets between epochs, such as a number in shared memory.
+        crosses_epochs = options.persistent_workers and not maker.runs_user_code
+        workers = workers or _start_workers(maker, schedule, start, options)
+        return Pipeline(catalog, schedule, start, maker, workers, crosses_epochs=crosses_epochs)
 
 
 def make_batch(
     catalog: Catalog, stream: Stream, draws: Draws, step: int, collate_fn: Collate | None, *, masks: bool
 ) -> Any:
     """One batch of all these draws, made in this process."""
-    return BatchMaker(SampleMaker(catalog, stream), stream.seed, collate_fn, masks=masks).whole(draws, step)
+    request = BatchRequest(draws, [draws.shape[1]], [(draws.shape[1], step, 0)])
+    (batch,) = BatchMaker(catalog, stream, collate_fn, masks=masks).make(request).batches
+    return batch
+
+
+def _start_workers(maker: BatchMaker, schedule: Schedule, start: Position, options: MakingOptions) -> Workers | None:
+    # Under XLA other threads draw from the generators that make a transform repeatable.
+    count = options.num_workers or int(maker.runs_user_code and xla.is_running())
+    if not count:
+        return None
+    # torch draws this from the model's generator, which would shift the dropout masks of a resumed run.
+    seed = hash_key(_WORKER_SEEDS, schedule.stream.seed, schedule.topology.rank, start.epoch, start.offset) >> 2
+    setup = WorkerSetup(
+        maker=maker, dataset=options.dataset, count=count, base_seed=seed, init_fn=options.worker_init_fn
+    )
+    # Two XLA replicas may be threads of one process. One's fork would keep the other's new pipes open.
+    with runtime.lock("starting workers"):
+        return Workers(setup, options.multiprocessing_context, options.prefetch_factor or 2)

@@ -18,7 +18,7 @@ _ROUND_SECONDS = 0.5
 class _Wait:
     what: str
     began: float
-    patience: float
+    report_after: float
     worker_reports: Callable[[], list[str]] | None
     thread: int
 
@@ -33,11 +33,14 @@ class _Watchdog:
 
     @contextmanager
     def watching(self, what: str, timeout: float, worker_reports: Callable[[], list[str]] | None) -> Iterator[None]:
-        patience = min(OVERDUE_SECONDS, timeout / 2) if timeout else OVERDUE_SECONDS
-        wait = _Wait(what, time.monotonic(), patience, worker_reports, threading.get_ident())
+        limit = min(OVERDUE_SECONDS, timeout / 2) if timeout else OVERDUE_SECONDS
+        wait = _Wait(what, time.monotonic(), limit, worker_reports, threading.get_ident())
         self._waits.add(wait)
         if self._running.acquire(blocking=False):
-            threading.Thread(target=self._make_rounds, name="headrace-watchdog", daemon=True).start()
+            try:
+                threading.Thread(target=self._make_rounds, name="headrace-watchdog", daemon=True).start()
+            except RuntimeError:  # The system has no thread to spare, and batches can be made without one.
+                self._running.release()
         try:
             yield
         finally:
@@ -47,8 +50,9 @@ class _Watchdog:
         while True:
             time.sleep(_ROUND_SECONDS)
             for wait in self._waits.copy():
-                if (waited := time.monotonic() - wait.began) > wait.patience:
-                    wait.patience = 4 * waited  # A reminder now and then, and no flood.
+                waited = time.monotonic() - wait.began
+                if waited > wait.report_after:
+                    wait.report_after = 4 * waited  # A reminder now and then, and no flood.
                     details = wait.worker_reports() if wait.worker_reports else [stack_of(wait.thread)]
                     log.warning(
                         "\n".join([f"Still waiting for {wait.what} after {waited:.0f} s.", *meter.activity(), *details])

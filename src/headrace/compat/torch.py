@@ -1,0 +1,36 @@
+"""Every private or undocumented name of torch that headrace uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_typed_storage
+from torch.utils.data._utils import collate, pin_memory, worker
+
+
+def set_worker_info(*, number: int, count: int, seed: int, dataset: Any) -> None:
+    """Decide what `get_worker_info()` returns in this process."""
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+
+
+def replace_tensor_stacking(stack: Callable[[list[torch.Tensor]], torch.Tensor]) -> None:
+    """Have `default_collate` stack dense tensors and arrays with this, unless the program has chosen its own way."""
+    original = collate.collate_tensor_fn
+
+    def replacement(batch: Any, **options: Any) -> Any:
+        is_dense = batch[0].layout == torch.strided and not batch[0].is_nested
+        return stack(list(batch)) if is_dense else original(batch, **options)
+
+    if collate.default_collate_fn_map.get(torch.Tensor) is original:
+        collate.default_collate_fn_map[torch.Tensor] = replacement
+
+
+def pinned(batch: Any) -> Any:
+    """The batch with its tensors in pinned memory. A type of the user's takes part through its `pin_memory()`."""
+    return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+def reduce_to_untyped(storage: torch.TypedStorage) -> Any:
+    """For a pickler: a typed CPU storage as its untyped one. Its own methods warn that it is deprecated."""
+    rebuild, (untyped, dtype) = reduce_typed_storage(storage)  # type: ignore[no-untyped-call]
+    return (rebuild, (untyped, dtype)) if untyped.device.type == "cpu" else NotImplemented
