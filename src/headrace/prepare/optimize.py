@@ -13,7 +13,8 @@ from headrace.datasets.tokens import TokensLoader
 from headrace.errors import HeadraceError, brief, log, warn
 from headrace.formats.native.compression import Codec
 from headrace.formats.native.index import INDEX_NAME, Index
-from headrace.formats.native.writer import MAX_CHUNK_BYTES, ChunkOptions, Written
+from headrace.formats.native.pending import MAX_CHUNK_BYTES
+from headrace.formats.native.writer import ChunkOptions, Written
 from headrace.prepare.inputs.fingerprint import digest_of_inputs
 from headrace.prepare.inputs.given import Inputs
 from headrace.prepare.inputs.overlap import OutputArea

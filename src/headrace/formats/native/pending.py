@@ -6,7 +6,7 @@ tokens between documents.
 
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,6 +18,7 @@ from headrace.formats.native.layouts import Layout
 from headrace.formats.native.records import RECORDS
 from headrace.order import Ints
 
+MAX_CHUNK_BYTES = 2_000_000_000  # With one largest sample on top, offsets still fit 32 bits.
 # The digest is a polynomial in the samples' hashes, so that parts written separately can be joined.
 DIGEST_MODULUS = 2**127 - 1
 DIGEST_BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
@@ -25,15 +26,9 @@ DIGEST_BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
 _MAX_LAYOUT_BYTES_IN_HEAD = 1 << 16
 _LARGEST_FIRST_BUFFER = 1 << 27
 
-
-class Encoded(NamedTuple):
-    layout: Layout
-    record: bytes
-    form: Form | None
-    """If it is a document."""
-    content: bytes
-    """The record, or the document's narrowed tokens."""
-    weight: int
+Encoded = tuple[Layout, bytes, Form | None, bytes, int]
+"""A sample's layout, its record, its form if it is a document, what is stored (the record, or narrowed tokens), and
+how much it counts towards `chunk_size`."""
 
 
 class PendingChunk:
@@ -41,6 +36,7 @@ class PendingChunk:
         self.layouts: dict[int, Layout] = {}
         self.nbytes = self.record_bytes = self.weight = self.digest = 0
         self.padding_ends: list[int] = []
+        self._byte_limit = min(chunk_bytes, MAX_CHUNK_BYTES)
         self._buffer = new_buffer(min(chunk_bytes, _LARGEST_FIRST_BUFFER))
         self._edges = [0]
         self._forms: list[Form | None] = []
@@ -64,6 +60,12 @@ class PendingChunk:
         self.layouts = dict(islice(self.layouts.items(), layouts))
         self._layouts_in_head = dict(islice(self._layouts_in_head.items(), layouts_in_head))
 
+    def has_room(self, size: int, record_bytes: int) -> bool:
+        """An empty chunk takes any sample."""
+        count = len(self._forms)
+        fits = self.nbytes + size + 4 * (count + 2) <= self._byte_limit
+        return not count or (fits and self.record_bytes + record_bytes <= MAX_CHUNK_BYTES)
+
     def add(self, encoded: Encoded) -> None:
         layout, record, form, content, weight = encoded
         self.digest = (self.digest * DIGEST_BASE + xxhash.xxh3_64_intdigest(record)) % DIGEST_MODULUS
@@ -72,7 +74,7 @@ class PendingChunk:
             if len(layout.text) <= self._head_room or not self._layouts_in_head:
                 self._layouts_in_head[layout.hash] = layout.text
                 self._head_room -= len(layout.text)
-        tail = self._tail(layout)
+        tail = b"" if layout.hash in self._layouts_in_head else self._tail(layout)
         self._edges.append(self._append(content if form else content + tail))
         self._forms.append(form)
         self.nbytes += len(content)

@@ -39,7 +39,7 @@ def encode(sample: Any) -> tuple[Layout, bytes]:
     """The sample's layout and its record. Equal samples give equal bytes."""
     encoder = _Encoder()
     layout = layout_of(encoder.visit(sample, 0))
-    sizes = [len(part) for part in encoder.parts]
+    sizes = list(map(len, encoder.parts))
     if sum(sizes) > MAX_SAMPLE_BYTES:
         raise _too_large(sum(sizes))
     return layout, b"".join([layout.head.pack(layout.hash, *encoder.numbers, *sizes), *encoder.parts])
@@ -55,7 +55,8 @@ class _Encoder:
         # Exact types throughout: a subclass would come back as its base.
         kind = type(value)
         if kind is str:
-            return self._part("str", value.encode("utf-8", "surrogatepass"))
+            self.parts.append(value.encode("utf-8", "surrogatepass"))
+            return ("str",)
         if kind is float or kind is bool or (kind is int and value in _INT64):
             self.numbers.append(value)
             return (kind.__name__,)

@@ -14,14 +14,12 @@ from headrace.formats.native.compression import Codec
 from headrace.formats.native.documents import encode_and_narrow
 from headrace.formats.native.index import CHUNK_SUFFIX, ChunkTable, Fields, Index, join_fields
 from headrace.formats.native.layouts import Layout, describe, type_names
-from headrace.formats.native.pending import DIGEST_BASE, DIGEST_MODULUS, Encoded, PendingChunk
+from headrace.formats.native.pending import DIGEST_BASE, DIGEST_MODULUS, MAX_CHUNK_BYTES, Encoded, PendingChunk
 from headrace.formats.native.records import RECORDS, UnstorableSampleError
 from headrace.formats.native.tokens import describe_columns, token_columns
 from headrace.formats.reader import Segment
 from headrace.storage.store import Store
 from headrace.system.threads import in_parallel
-
-MAX_CHUNK_BYTES = 2_000_000_000  # With one largest sample on top, offsets still fit 32 bits.
 
 Put = Callable[[str, memoryview], None]
 
@@ -86,23 +84,22 @@ class ChunkWriter:
 
     def __init__(self, put: Put, prefix: str, options: ChunkOptions) -> None:
         self._put, self._prefix, self._options = put, prefix, options
-        self._byte_limit = min(options.chunk_bytes, MAX_CHUNK_BYTES)
         self._token_layout: Layout | None = None
         self._written: list[Written] = []
         self._names_used = self.added = 0
-        self._pending = PendingChunk(self._byte_limit)
+        self._pending = PendingChunk(self._options.chunk_bytes)
 
     def add(self, sample: Any) -> None:
         """An `UnstorableSampleError` leaves the writer as it was."""
-        encoded = self._encode(sample)
-        self._make_room(len(encoded.content), len(encoded.record), encoded.weight)
+        _, record, _, content, weight = encoded = self._encode(sample)
+        self._make_room(len(content), len(record), weight)
         self._pending.add(encoded)
         self.added += 1
 
     def add_block(self, pieces: Sequence[Any], padding: Any | None) -> None:
         """Add the documents of one packed block, and then its padding, all to the same chunk."""
         block = [self._encode(each) for each in ([*pieces] if padding is None else [*pieces, padding])]
-        needs = ((len(each.content), len(each.record), each.weight) for each in block)
+        needs = ((len(content), len(record), weight) for _, record, _, content, weight in block)
         self._make_room(*map(sum, zip(*needs, strict=True)))
         for encoded in block:
             self._pending.add(encoded)
@@ -131,16 +128,14 @@ class ChunkWriter:
         if self._options.tokens:
             self._check_document(layout, is_document=document is not None)
         if document is None:
-            return Encoded(layout, record, None, record, 1)
+            return layout, record, None, record, 1
         form, tokens = document
-        return Encoded(layout, record, form, tokens.tobytes(), len(tokens) if self._options.tokens else 1)
+        return layout, record, form, tokens.tobytes(), len(tokens) if self._options.tokens else 1
 
     def _make_room(self, size: int, record_bytes: int, weight: int) -> None:
         pending, chunk_size = self._pending, self._options.chunk_size
-        if pending and (
-            pending.nbytes + size + 4 * (len(pending) + 2) > self._byte_limit
-            or pending.record_bytes + record_bytes > MAX_CHUNK_BYTES
-            or (chunk_size is not None and pending.weight + weight > chunk_size)
+        if not pending.has_room(size, record_bytes) or (
+            chunk_size and pending and pending.weight + weight > chunk_size
         ):
             self._flush()
 
@@ -174,7 +169,7 @@ class ChunkWriter:
             fields=join_fields(_fields(shape) for shape in shapes),
         )
         self._written.append(written)
-        self._pending = PendingChunk(self._byte_limit)
+        self._pending = PendingChunk(self._options.chunk_bytes)
 
 
 def join_chunks(store: Store, parts: Sequence[ChunkInfo], name: str, options: ChunkOptions) -> ChunkInfo:

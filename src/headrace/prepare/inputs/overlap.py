@@ -44,7 +44,7 @@ class OutputArea:
 
         def wanted(item: Any) -> bool:
             nonlocal told
-            for each in members(item):
+            for each in () if type(item) is int else members(item):
                 if isinstance(each, _NAMES_OF_FILES) and str(each).endswith(_OUR_SUFFIXES):
                     name = os.path.basename(str(each))
                     if (is_ours(name) or is_ours(f"{JOURNAL}/{name}")) and self.holds(str(each)):

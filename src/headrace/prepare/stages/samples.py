@@ -34,7 +34,7 @@ class SampleWork(Work):
 
     def add(self, output: TaskOutput, number: int, item: Any) -> None:
         result = self.fn(item)
-        if not isinstance(result, Iterator):
+        if type(result) is dict or not isinstance(result, Iterator):  # The first test is much the quicker.
             self._add_sample(output, result)
             return
         take_back, nones = output.writer.mark(), output.counts["none"]

@@ -95,7 +95,7 @@ class Uploads:
 
 
 def remote_files(items: Iterable[Any]) -> list[RemoteFile]:
-    return [each for item in items for each in members(item) if type(each) is RemoteFile]
+    return [each for item in items if type(item) is not int for each in members(item) if type(each) is RemoteFile]
 
 
 class LocalCopies:
