@@ -25,6 +25,7 @@ XLA_ON_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_
 # uv installs no bytecode, and tests that start interpreters should not each compile torch anew.
 KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
 LOWER_BOUND_TESTS = (
+    "tests/making/test_private_names.py",
     "tests/lightning/test_resume.py",
     "tests/lightning/test_evaluation.py",
     "tests/topology/test_detection.py",
@@ -108,6 +109,14 @@ def mds(session):
     pip = str(development(session) / "pip")
     session.run(pip, "install", "--quiet", "--no-deps", "--upgrade", "--target", folder, *MOSAIC)
     run_tests(session, "tests/formats/test_mds.py", PYTHONPATH=folder)
+
+
+@nox.session(python=False)
+def gpu(session):
+    """What only a real CUDA GPU can show."""
+    if not shutil.which("nvidia-smi"):
+        session.skip("This needs an NVIDIA GPU.")
+    run_tests(session, "tests/gpu")
 
 
 @nox.session(python=False)

@@ -240,9 +240,13 @@ def test_a_hooks_error_keeps_its_type_and_shows_where_it_came_from(error, hook):
 
 def test_an_error_keeps_its_types_through_torchs_own_workers(tmp_path):
     dataset = StreamingDataset(write(tmp_path, [{"id": 1}]), transform=lambda sample: sample["label"])
-    with pytest.raises(KeyError, match="Sample 0") as caught:
-        list(DataLoader(dataset, num_workers=1, timeout=60))
-    assert isinstance(caught.value, HeadraceError)
+
+    def load():  # In a fork, since torch takes 5 seconds to collect an iterator that has raised.
+        with pytest.raises(KeyError, match="Sample 0") as caught:
+            list(DataLoader(dataset, num_workers=1, timeout=60))
+        return isinstance(caught.value, HeadraceError)
+
+    assert in_process(load)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -150,8 +150,8 @@ def test_no_files_are_left_open():
     assert run() == run()
 
 
-def peak_megabytes():
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
+def megabytes(process, field):
+    return int(Path(f"/proc/{process}/status").read_text().split(f"{field}:")[1].split()[0]) / 1000
 
 
 @pytest.mark.parametrize("route", ["map-style", "padded", "stored"])
@@ -166,13 +166,12 @@ def test_a_huge_batch_is_copied_no_more_than_from_its_samples(route, tmp_path, m
 
     def start_measuring(_):
         Path("/proc/self/clear_refs").write_text("5")
-        worker[:] = os.getpid(), peak_megabytes()
+        worker[:] = os.getpid(), megabytes("self", "VmHWM")
 
     options = {"collate_fn": PadCollate() if route == "padded" else None, "worker_init_fn": start_measuring}
     loader = StreamingDataLoader(dataset, count, num_workers=1, persistent_workers=True, **options)
     batch = next(iter(loader))
     assert batch[:, -1].tolist() == list(range(count))
     assert slot_of(batch)
-    status = Path(f"/proc/{int(worker[0])}/status").read_text()
-    peak, files = (int(status.split(name)[1].split()[0]) / 1000 for name in ("VmHWM:", "RssFile:"))
-    assert peak - worker[1] - (files if route == "stored" else 0) < 2.4 * count
+    peak, mapped_files = (megabytes(int(worker[0]), field) for field in ("VmHWM", "RssFile"))
+    assert peak - worker[1] - (mapped_files if route == "stored" else 0) < 2.4 * count
