@@ -159,7 +159,7 @@ def wrapped(*_):
 @pytest.mark.parametrize("fn", [lambda *_: Path("/dev/full").write_text("x"), wrapped])
 def test_a_full_disk_is_no_inputs_fault(out, fn):
     for job in (headrace.map, optimize):
-        with pytest.raises(HeadraceError, match="fault of storage: (No space|Disk quota)"):
+        with pytest.raises(HeadraceError, match="out of disk space.*(No space|Disk quota)"):
             job(fn, range(5), out, num_workers=2, on_error="skip")
 
 

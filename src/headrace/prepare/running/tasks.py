@@ -1,5 +1,6 @@
 """What a worker does: run `fn` on consecutive inputs, store what it gives, and then write a record."""
 
+import errno
 import os
 import time
 import traceback
@@ -15,11 +16,11 @@ from headrace.prepare.output.journal import Journal, Record
 from headrace.prepare.stages.transfers import (
     LocalCopies,
     TransferError,
-    raise_if_storage_fault,
     remote_files,
     storage_faults,
 )
 from headrace.prepare.stages.work import BadFileError, TaskOutput, Work, summary
+from headrace.system.failures import raise_if_system_fault
 from headrace.system.scratch import Scratch
 
 _OWN_FRAMES = os.path.dirname(os.path.dirname(__file__))
@@ -99,10 +100,8 @@ class TaskWorker:
             return self._run(task)
         except HeadraceError as error:
             return Outcome(error=str(error))
-        except MemoryError:
-            return Outcome(error="A worker ran out of memory. Use fewer workers, or a smaller chunk_bytes.")
         except Exception as error:
-            return Outcome(error=f"A worker failed:\n\n{_traceback(error)}")
+            return Outcome(error=_no_inputs_fault(error) or f"A worker failed:\n\n{_traceback(error)}")
 
     def close(self) -> None:
         self._copies.expect([])
@@ -170,17 +169,28 @@ class TaskWorker:
         except TransferError:
             raise
         except (Exception, SystemExit) as error:
-            raise_if_storage_fault(error)
+            failed = f"Input {number:,}, {describe_input(item)}, failed:"
+            if fault := _no_inputs_fault(error):
+                return f"{failed} {fault} Finished work is kept: then run the same call again."
             if assignment.skips:
                 output.skip(number, describe_input(item), summary(error))
                 return None
             if isinstance(error, BadFileError):
                 return f'{error} To leave out what is bad, pass on_error="skip".'
-            if isinstance(error, MemoryError):
-                error = HeadraceError("it ran out of memory. A worker needs about four times its largest sample.")
             cause = f" {summary(error)}" if isinstance(error, HeadraceError) else f"\n\n{_traceback(error)}"
-            return f"Input {number:,}, {describe_input(item)}, failed:{cause}"
+            return failed + cause
         return None
+
+
+def _no_inputs_fault(error: BaseException) -> str | None:
+    """What went wrong, if it would with any input, so that skipping this one would lose good data."""
+    if isinstance(error, OSError) and error.errno == errno.EBADF:
+        return f'{error}. Workers can\'t write to a file that the script opened with "w+" or "r+". Open it with "a".'
+    try:
+        raise_if_system_fault(error)
+    except HeadraceError as fault:
+        return summary(fault)
+    return None
 
 
 def _traceback(error: BaseException) -> str:

@@ -1,7 +1,5 @@
 """Downloads of inputs and uploads of outputs, which go on while `fn` works."""
 
-import errno
-import os
 import shutil
 import tempfile
 from collections import deque
@@ -11,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import HeadraceError, brief
+from headrace.errors import HeadraceError
 from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.inputs.given import members
 from headrace.storage.store import Store
@@ -25,26 +23,10 @@ AHEAD_BYTES = 256_000_000
 _RANGE_BYTES = 32_000_000
 _MAX_UPLOADS = 8
 _MAX_UPLOAD_BYTES = 64_000_000
-_NO_INPUTS_FAULT = ("ENOSPC", "EDQUOT", "EROFS", "EIO", "ESTALE", "ENOTCONN", "EMFILE", "ENFILE", "EBADF")
 
 
 class TransferError(HeadraceError):
     """A fault of storage. It is no input's fault, so `on_error="skip"` does not hide it."""
-
-
-def raise_if_storage_fault(error: BaseException | None) -> None:
-    """Also if a library has wrapped the system's error in its own."""
-    for _ in range(20):
-        if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _NO_INPUTS_FAULT:
-            fix = "Check the disk and its free space"
-            if error.errno == errno.EBADF:
-                fix = 'Workers can\'t write to a file that the script opened with "w+" or "r+". Open it with "a"'
-            where = f" ({brief(error.filename)})" if error.filename else ""
-            raise TransferError(
-                f"The job stopped at a fault of storage: {os.strerror(error.errno or 0)}{where}. {fix}, and run the "
-                "same call again. Finished work is kept."
-            ) from error
-        error = error and (error.__cause__ or error.__context__)
 
 
 def in_background(action: Callable[..., Any], *arguments: Any) -> "Future[Any]":
