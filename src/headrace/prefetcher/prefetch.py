@@ -18,7 +18,7 @@ _FAILURES_TO_JUDGE_BY = 3
 
 
 class Prefetch:
-    """Call `advance` after each batch. Nothing starts before the first call, so the first batch waits for nothing.
+    """Call `advance` after each batch. Downloads begin with the first call, so the first batch has the network to itself.
 
     A target that the prefetcher process can't take is served by threads of this process, as all are with
     `in_threads`. That includes local data, which only needs decompressing.
@@ -28,18 +28,19 @@ class Prefetch:
         self._order, self._targets, self._in_threads = order, targets, in_threads
         self.first_batch_is_urgent = is_first_batch_small(order, targets)
         """Whether the first batch should be read with `ReadHints.urgent`."""
-        self._has_begun = False
         self._planner: Planner | None = None
         self._remote: _RemotePlanner | None = None
+        if targets:
+            self._begin()
 
     def advance(self, samples: int, reached: Position | None = None) -> None:
         """So many more samples have been read, or given to a worker. If `reached` is known, they lead there."""
         if not self._targets:
             return
-        if self._remote and self._remote.gets_nothing and not self._in_threads:
+        if self._remote and self._remote.gets_nothing:
             log.warning("The prefetcher process can't download. Threads of this process take over its work.")
-            self._in_threads, self._has_begun = True, False
-        if not self._has_begun or (self._remote and self._remote.process.has_ended):
+            self._in_threads = True
+        if self._remote and (self._in_threads or self._remote.process.has_ended):
             self._begin()
         if self._remote:
             self._remote.advance(samples)
@@ -51,7 +52,7 @@ class Prefetch:
             self._order = replace(self._order, start=reached, passed=0)
 
     def _begin(self) -> None:
-        self._has_begun, self._remote = True, None
+        self._remote = None
         if not self._in_threads:
             with suppress(CannotSendError):
                 self._remote = _RemotePlanner(self._order, self._targets)

@@ -21,11 +21,18 @@ from headrace.system.runtime import runtime
 
 # Not `-m`, which would put the working directory first on the path.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
     "from headrace.prefetcher.server import serve; serve(int(sys.argv[1]), int(sys.argv[2]))"
 )
-# NumPy's BLAS would start a thread for each core, and is never used here.
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_VARIABLES = {
+    # NumPy's BLAS would start a thread for each core, and is never used here.
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    # glibc would give each download's buffer back to the kernel, and the next would fault its pages in again.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 _MOST_DEATHS, _DEATHS_WITHIN_SECONDS = 3, 60
 _ENVIRONMENT_SECONDS = 1
 
@@ -81,7 +88,7 @@ class PrefetcherProcess:
         """Clients find credentials and proxies in it, and a program may renew those while it runs."""
         if now or time.monotonic() > self._environment_due:
             self._environment_due = time.monotonic() + _ENVIRONMENT_SECONDS
-            variables = {**os.environ, **_ONE_THREAD}
+            variables = {**os.environ, **_VARIABLES}
             if variables != self._environment:
                 self._environment = variables
                 self.send("set_environment", variables)
@@ -121,7 +128,7 @@ class PrefetcherProcess:
                 path = [each for each in sys.path if isinstance(each, str)]
                 self._child = subprocess.Popen(
                     [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *path],
-                    env={**os.environ, **_ONE_THREAD},
+                    env={**os.environ, **_VARIABLES},
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,

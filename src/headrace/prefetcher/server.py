@@ -20,6 +20,8 @@ from headrace.system.meter import meter
 from headrace.system.threads import has_working_threads
 
 _REPORT_SECONDS = 0.1
+# With Python's 700, collecting takes a tenth of the time to start.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Server:
@@ -99,6 +101,8 @@ def serve(descriptor: int, parent: int) -> None:
     pipe.setblocking(True)
     server = Server(pipe, parent)
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
 
     def report() -> None:
         try:
