@@ -108,7 +108,7 @@ def _own_samples(plan: Plan, topology: Topology, epoch: int) -> Iterator[Any]:
     prefetch = prefetch_share(catalog, share, in_worker=worker is not None)
     for draws in share.batches():
         replaced: list[str] = []
-        samples = maker.samples(draws, replaced)
+        samples = maker.samples(draws, replaced, prefetch.hints)
         prefetch.advance(draws.shape[1])
         replacements.add(len(samples), replaced)
         yield from samples

@@ -9,6 +9,7 @@ from headrace.order.share import Share
 from headrace.order.streams import Track
 from headrace.prefetcher.planner import Order, Target, samples_in_a_request, scheduled_draws, shared_draws
 from headrace.prefetcher.prefetch import Prefetch
+from headrace.storage.hints import ReadHints
 
 _MOST_BYTES_AROUND = 1 << 20
 
@@ -20,7 +21,11 @@ class TicketPrefetch:
         epochs = partial(scheduled_draws, schedule)
         order = Order(schedule.stream, schedule.topology, schedule.batch_size, catalog.size, epochs, start)
         self._schedule, self._prefetch = schedule, Prefetch(order, _targets(catalog))
-        self.first_batch_is_urgent = self._prefetch.first_batch_is_urgent
+
+    @property
+    def hints(self) -> ReadHints:
+        """For the next tickets' read."""
+        return self._prefetch.hints
 
     def advance(self, tickets: list[Ticket]) -> None:
         """These have been read, or given to a worker. The first call starts the downloads."""

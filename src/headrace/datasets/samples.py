@@ -23,7 +23,7 @@ from headrace.errors import HeadraceError, brief, log
 from headrace.order import Ints
 from headrace.order.integers import Words, hash_each, hash_key
 from headrace.order.streams import Draws, Stream
-from headrace.storage.hints import ReadHints
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.system.failures import raise_if_system_fault, recast
 from headrace.system.meter import meter
 
@@ -57,17 +57,17 @@ class SampleMaker:
     def can_stack(self) -> bool:
         return not self.catalog.runs_user_code and not any(each.replaces_failures for each in self.catalog.sources)
 
-    def stacked(self, draws: Draws, *, urgent: bool = False) -> Any | None:
+    def stacked(self, draws: Draws, hints: ReadHints = NO_HINTS) -> Any | None:
         """The samples field by field, or None if they don't all have the same form."""
         if draws.ndim == 3:
-            parts = tuple(self.stacked(draws[..., number], urgent=urgent) for number in range(draws.shape[2]))
+            parts = tuple(self.stacked(draws[..., number], hints) for number in range(draws.shape[2]))
             return None if any(part is None for part in parts) else parts
         stacks: list[Any] = []
         places = []
         for source, where in self._by_source(draws):
             assert isinstance(source, StoredSource)
             try:
-                stack = source.read_stacked(draws[2, where], ReadHints(self._read_around[source], urgent))
+                stack = source.read_stacked(draws[2, where], hints._replace(read_around=self._read_around[source]))
             except HeadraceError:
                 raise
             except Exception as error:
@@ -79,17 +79,17 @@ class SampleMaker:
             places.append(where)
         return stacks[0] if len(stacks) == 1 else interleave(stacks, places)
 
-    def samples(self, draws: Draws, replaced: list[str], *, urgent: bool = False) -> list[Any]:
+    def samples(self, draws: Draws, replaced: list[str], hints: ReadHints = NO_HINTS) -> list[Any]:
         """The finished samples. `replaced` gets a line for each one that failed and was replaced."""
         if not self.catalog.runs_user_code:
-            return self._samples(draws, replaced, urgent)
+            return self._samples(draws, replaced, hints)
         with generators_restored():
-            return self._samples(draws, replaced, urgent)
+            return self._samples(draws, replaced, hints)
 
-    def _samples(self, draws: Draws, replaced: list[str], urgent: bool) -> list[Any]:
+    def _samples(self, draws: Draws, replaced: list[str], hints: ReadHints) -> list[Any]:
         if draws.ndim == 2:
-            return self._finished(draws, self.catalog.transforms, replaced, urgent)
-        parts = [self._finished(draws[..., number], (), replaced, urgent) for number in range(draws.shape[2])]
+            return self._finished(draws, self.catalog.transforms, replaced, hints)
+        parts = [self._finished(draws[..., number], (), replaced, hints) for number in range(draws.shape[2])]
         samples = list(zip(*parts, strict=True))
         if self.catalog.transforms:
             for place, seeds in enumerate(seeds_from(hash_each(self._sample_keys(draws[..., 0]), 0))):
@@ -100,10 +100,12 @@ class SampleMaker:
                     raise _blamed(error, f"The transform failed on the samples {draws[2, place].tolist()}") from error
         return samples
 
-    def _finished(self, draws: Draws, transforms: Sequence[Function], replaced: list[str], urgent: bool) -> list[Any]:
+    def _finished(
+        self, draws: Draws, transforms: Sequence[Function], replaced: list[str], hints: ReadHints
+    ) -> list[Any]:
         samples: list[Any] = [None] * draws.shape[1]
         for source, where in self._by_source(draws):
-            finished = self._of_source(source, draws[:, where], transforms, replaced, urgent)
+            finished = self._of_source(source, draws[:, where], transforms, replaced, hints)
             if len(where) == len(samples):
                 return finished
             for place, sample in zip(where.tolist(), finished, strict=True):
@@ -111,12 +113,12 @@ class SampleMaker:
         return samples
 
     def _of_source(
-        self, source: Source, draws: Draws, transforms: Sequence[Function], replaced: list[str], urgent: bool
+        self, source: Source, draws: Draws, transforms: Sequence[Function], replaced: list[str], hints: ReadHints
     ) -> list[Any]:
         stored = self._get_items(source, draws) if source in self._batched else None
         finish = _as_it_is
         if stored is None:
-            stored, finish = self._read(source, draws[2], urgent), _finisher(source)
+            stored, finish = self._read(source, draws[2], hints), _finisher(source)
         if stored is not None and not transforms and (finish is _as_it_is or not source.runs_user_code):
             return stored
         keys = self._sample_keys(draws)
@@ -126,12 +128,10 @@ class SampleMaker:
         finally:
             meter.samples.pop(threading.get_ident(), None)
 
-    def _read(self, source: Source, indices: Ints, urgent: bool) -> list[Any] | None:
+    def _read(self, source: Source, indices: Ints, hints: ReadHints) -> list[Any] | None:
         """None if one of the samples can't be decoded."""
-        hints, part = (
-            ReadHints(self._read_around[source], urgent),
-            int(MOST_BYTES_READ_AT_ONCE / self.largest_bytes) or 1,
-        )
+        hints = hints._replace(read_around=self._read_around[source])
+        part = int(MOST_BYTES_READ_AT_ONCE / self.largest_bytes) or 1
         samples = []
         try:
             with meter.timing("decode"):

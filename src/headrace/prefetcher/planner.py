@@ -158,7 +158,11 @@ def is_first_batch_small(order: Order, targets: Mapping[int, Target]) -> bool:
     """Whether it may fetch its own frames, which the cache then gets a second time with their runs."""
     largest = max((target.sample_bytes for target in targets.values()), default=0)
     step_bytes = order.batch_size * order.topology.world_size * (largest + FRAME_BYTES)
-    return step_bytes < _LARGEST_URGENT_SHARE * sum(len(each.view) * each.sample_bytes for each in targets.values())
+    return step_bytes < _LARGEST_URGENT_SHARE * total_bytes(targets)
+
+
+def total_bytes(targets: Mapping[int, Target]) -> float:
+    return sum(len(target.view) * target.sample_bytes for target in targets.values())
 
 
 def samples_in_a_request(count: int, shuffling: ResolvedShuffle, sample_bytes: float) -> int | None:

@@ -1,5 +1,6 @@
 """Keeps the downloads for one order ahead of whoever reads it."""
 
+import time
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -9,16 +10,20 @@ from dataclasses import replace
 from headrace.errors import log
 from headrace.order.schedule import Position
 from headrace.prefetcher.packing import CannotSendError, pack
-from headrace.prefetcher.planner import Order, Planner, Target, is_first_batch_small, lead_for
+from headrace.prefetcher.planner import Order, Planner, Target, is_first_batch_small, lead_for, total_bytes
 from headrace.prefetcher.process import PrefetcherProcess, prefetchers
+from headrace.storage.hints import NO_HINTS, ReadHints
 
 # The prefetcher plans a quarter of its lead at a time, so it needs no word of every batch.
 _MESSAGES_IN_A_LEAD = 16
 _FAILURES_TO_JUDGE_BY = 3
+# How long the batches after the first may wait for a plan. Less data is downloaded sooner than a process starts.
+_START_SECONDS, _PLAN_SECONDS = 1.5, 0.25
+_SMALLEST_BYTES_WORTH_A_WAIT = 1 << 26
 
 
 class Prefetch:
-    """Call `advance` after each batch. Downloads begin with the first call, so the first batch has the network to itself.
+    """Call `advance` after each read. Downloads begin at the first call, so that they don't slow the first batch.
 
     A target that the prefetcher process can't take is served by threads of this process, as all are with
     `in_threads`. That includes local data, which only needs decompressing.
@@ -26,8 +31,9 @@ class Prefetch:
 
     def __init__(self, order: Order, targets: Mapping[int, Target], *, in_threads: bool = False) -> None:
         self._order, self._targets, self._in_threads = order, targets, in_threads
-        self.first_batch_is_urgent = is_first_batch_small(order, targets)
-        """Whether the first batch should be read with `ReadHints.urgent`."""
+        self.hints = ReadHints(urgent=is_first_batch_small(order, targets))
+        """For the next read."""
+        self._has_advanced = False
         self._planner: Planner | None = None
         self._remote: _RemotePlanner | None = None
         if targets:
@@ -42,6 +48,8 @@ class Prefetch:
             self._in_threads = True
         if self._remote and (self._in_threads or self._remote.process.has_ended):
             self._begin()
+        if not self._has_advanced:
+            self._has_advanced, self.hints = True, self._hints_after_first_read()
         if self._remote:
             self._remote.advance(samples)
         if self._planner:
@@ -50,6 +58,12 @@ class Prefetch:
             self._order = replace(self._order, passed=self._order.passed + samples)
         else:
             self._order = replace(self._order, start=reached, passed=0)
+
+    def _hints_after_first_read(self) -> ReadHints:
+        if total_bytes(self._targets) < _SMALLEST_BYTES_WORTH_A_WAIT:
+            return NO_HINTS
+        is_starting = self._remote and not self._remote.process.counts
+        return ReadHints(planned_by=time.monotonic() + (_START_SECONDS if is_starting else _PLAN_SECONDS))
 
     def _begin(self) -> None:
         self._remote = None

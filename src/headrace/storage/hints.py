@@ -10,6 +10,9 @@ class ReadHints(NamedTuple):
     urgent: bool = False
     """Whether the caller is idle until the read is done. It then fetches only its own frames, into memory, and does
     not wait for the megabytes around them."""
+    planned_by: float = 0
+    """A `time.monotonic()` until which a prefetcher may still be starting. Until then a reader waits for it to promise
+    a missing frame, since guessing at the ranges would cut its large requests into many small ones."""
 
 
 NO_HINTS = ReadHints()

@@ -45,7 +45,7 @@ class BlockReader(Reader):
         if not self._boundaries:
             return blocks
         kind = next(iter(arrays))[0].kind
-        marks = {TokenColumn(key, kind, "int64"): each for key, each in self._marks(ids, hints).items()}.items()
+        marks = {TokenColumn(key, kind, "int64"): each for key, each in self._marks(ids).items()}.items()
         return [
             with_marks(block, as_sample({column: each[row].copy() for column, each in marks}))
             for row, block in enumerate(blocks)
@@ -53,7 +53,7 @@ class BlockReader(Reader):
 
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any:
         blocks = as_sample(self._read(ids, columns, hints), stacked=True)
-        return with_marks(blocks, self._marks(ids, hints)) if self._boundaries else blocks
+        return with_marks(blocks, self._marks(ids)) if self._boundaries else blocks
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
         self._bodies.expect_tokens(starts * self._block_size, stops * self._block_size)
@@ -61,22 +61,20 @@ class BlockReader(Reader):
     def _pieces(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
         return cut_at_edges(self._bodies.token_edges, ids * self._block_size, (ids + 1) * self._block_size)
 
-    def _marks(self, ids: Ints, hints: ReadHints) -> dict[str, Ints]:
+    def _marks(self, ids: Ints) -> dict[str, Ints]:
         chunks, starts, counts = self._pieces(ids)
-        first, stop = np.split(
-            self._documents_before(np.tile(chunks, 2), np.concatenate([starts, starts + counts]), hints), 2
-        )
+        first, stop = np.split(self._documents_before(np.tile(chunks, 2), np.concatenate([starts, starts + counts])), 2)
         pieces, within = spread(stop - first)
-        _, begins, ends = self._bodies.locate(first[pieces] + within, hints)
+        _, begins, ends = self._bodies.locate(first[pieces] + within)
         places = (counts.cumsum() - counts - starts)[pieces] + (begins & ~PADDING_BIT)
         return document_marks(len(ids), self._block_size, places, places[ends >= PADDING_BIT])
 
-    def _documents_before(self, chunks: Ints, tokens: Ints, hints: ReadHints) -> Ints:
+    def _documents_before(self, chunks: Ints, tokens: Ints) -> Ints:
         """The first document of each chunk that begins at or after a token. It searches the offsets where they lie."""
         low, high = self._bodies.sample_edges[chunks], self._bodies.sample_edges[chunks + 1]
         while len(open_ := np.flatnonzero(low < high)):
             middle = (low[open_] + high[open_]) // 2
-            before = self._bodies.locate(middle, hints)[1] & ~PADDING_BIT < tokens[open_]
+            before = self._bodies.locate(middle)[1] & ~PADDING_BIT < tokens[open_]
             low[open_[before]], high[open_[~before]] = middle[before] + 1, middle[~before]
         return low
 

@@ -14,6 +14,7 @@ from headrace.loading.making.collation import Allocate, batches_from_stack, coll
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Ticket
 from headrace.order.streams import Draws, Stream
+from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.system.meter import meter
 
 Collate = Callable[[list[Any]], Any]
@@ -33,13 +34,12 @@ class BatchRequest(NamedTuple):
     sizes: list[int]
     labels: list[tuple[int, int, int]]
     """Each ticket's `real`, `step` and `part`."""
-    urgent: bool = False
-    """Whether the training loop is idle until these are made."""
+    hints: ReadHints = NO_HINTS
 
     @staticmethod
-    def of(tickets: Sequence[Ticket], *, urgent: bool) -> "BatchRequest":
+    def of(tickets: Sequence[Ticket], hints: ReadHints) -> "BatchRequest":
         draws = np.concatenate([ticket.draws for ticket in tickets], axis=1)
-        return BatchRequest(draws, [each.draws.shape[1] for each in tickets], [each[1:4] for each in tickets], urgent)
+        return BatchRequest(draws, [each.draws.shape[1] for each in tickets], [each[1:4] for each in tickets], hints)
 
 
 class BatchResult(NamedTuple):
@@ -88,7 +88,7 @@ class BatchMaker:
         else:
             batches = []
             for each, (_, step, part) in zip(rows, request.labels, strict=True):
-                samples = self._samples.samples(request.draws[:, each], replaced, urgent=request.urgent)
+                samples = self._samples.samples(request.draws[:, each], replaced, request.hints)
                 with collating_into(allocate):
                     batches.append(self._collated(samples, step, part))
         if self._masks:
@@ -99,7 +99,7 @@ class BatchMaker:
         is_huge = request.draws.shape[1] * self._samples.largest_bytes > MOST_BYTES_READ_AT_ONCE
         if not self._stacks or not self._stacking_credit or is_huge:
             return None
-        stack = self._samples.stacked(request.draws, urgent=request.urgent)
+        stack = self._samples.stacked(request.draws, request.hints)
         self._stacking_credit += -1 if stack is None else 1
         return stack
 

@@ -37,7 +37,6 @@ class Pipeline:
         self._groups = _groups(schedule.epochs(start), maker.batches_per_request(schedule.batch_size))
         self._prefetch = TicketPrefetch(catalog, schedule, start)
         self._in_flight: deque[list[Ticket]] = deque()
-        self._urgent = self._prefetch.first_batch_is_urgent
 
     def is_at(self, schedule: Schedule, position: Position) -> bool:
         """Whether the batches that come next are the ones wanted."""
@@ -85,13 +84,12 @@ class Pipeline:
             in_flight.append(next(self._groups))
             request = self._request(in_flight[-1])
             workers.send(request)
-            if request.urgent:
+            if request.hints.urgent:
                 workers.wait(_IDLE_WORKERS_SECONDS)
             self._prefetch.advance(in_flight[-1])
 
     def _request(self, tickets: list[Ticket]) -> BatchRequest:
-        urgent, self._urgent = self._urgent, False
-        return BatchRequest.of(tickets, urgent=urgent)
+        return BatchRequest.of(tickets, self._prefetch.hints)
 
 
 def _groups(epochs: Iterator[Iterator[Ticket]], most: int) -> Iterator[list[Ticket]]:

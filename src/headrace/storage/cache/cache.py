@@ -103,6 +103,10 @@ class Cache:
         folders = self._by_folder(blob, spans)
         return [extent for folder, cuts in folders for extent in _split(self._list(folder), cuts)[0] if extent.ready]
 
+    def is_covered(self, blob: Blob, spans: list[FrameRange]) -> bool:
+        """Whether all of these frames are there or promised. It changes nothing."""
+        return not any(_split(self._list(folder), cuts)[1] for folder, cuts in self._by_folder(blob, spans))
+
     def restamp(self, extent: Extent, stamp: int) -> Extent | None:
         """The extent as it is now, or None if it is gone."""
         # Whole is tried again last, since a promise may be renamed at any moment.

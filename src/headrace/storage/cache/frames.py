@@ -25,6 +25,7 @@ Frame = tuple[int, int]
 
 # After this long, plus a second for each megabyte, a reader stops waiting for another's download and makes its own.
 _WAIT_TIMEOUT_SECONDS = 10
+_POLL_SECONDS = 0.01
 _MAX_HELD_BYTES = 1 << 29
 _GROUPS_IN_A_CACHE = 2048
 _FEWEST_HELD_PIECES = 16
@@ -117,6 +118,9 @@ class CachedFrames:
                 absent += [partial(self._hold, number, [span]) for span in _spans(held)]
                 absent_bytes += len(held) * blob.frame_bytes
                 wanted = sorted({*wanted} - {*held})
+            while time.monotonic() < hints.planned_by and not self._cache.is_covered(blob, _spans(wanted)):
+                with meter.timing("download"):
+                    time.sleep(_POLL_SECONDS)
             for extent, piece in self._find(number, _groups(wanted, blob, group_bytes), stamp):
                 if piece:
                     pieces.append(piece)
