@@ -23,6 +23,7 @@ from headrace import (
     TokensLoader,
     Topology,
 )
+from headrace.prefetcher import prefetch as prefetch_module
 from headrace.prefetcher import process as process_module
 from headrace.prefetcher.packing import CannotSendError, pack
 from headrace.prefetcher.process import prefetchers
@@ -31,7 +32,16 @@ from headrace.storage.stores.http import HttpStore
 from headrace.system.meter import meter
 from tests.formats.catalogue import FORMATS
 from tests.samples import write
-from tests.storage.datasets import COUNT, NARROW, batches, opened, sample, stored_bytes, wait_for_downloads
+from tests.storage.datasets import (
+    COUNT,
+    NARROW,
+    SAMPLE_BYTES,
+    batches,
+    opened,
+    sample,
+    stored_bytes,
+    wait_for_downloads,
+)
 from tests.storage.waiting import wait_until
 from tests.storage.web import WebServer
 from tests.topology.ranks import in_process, output_of, started
@@ -139,6 +149,18 @@ def test_local_data_starts_no_process(tmp_path, no_prefetcher_yet, name):
     FORMATS[name][0](tmp_path)
     assert len(list(StreamingDataLoader(StreamingDataset(tmp_path), 1, collate_fn=list))) > 5
     assert not has_prefetcher()
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_batches_that_come_before_it_has_started_do_not_cut_up_its_requests(
+    served, no_prefetcher_yet, monkeypatch, workers
+):
+    monkeypatch.setattr(prefetch_module, "_SMALLEST_BYTES_WORTH_A_WAIT", 0)
+    monkeypatch.setattr(prefetch_module, "_START_SECONDS", 1e6)
+    monkeypatch.setattr(process_module, "_PROGRAM", f"import time; time.sleep(0.5); {process_module._PROGRAM}")
+    folder, proxy = served
+    assert len(list(StreamingDataLoader(opened(folder), 1, num_workers=workers, collate_fn=len))) == COUNT
+    assert len(proxy.requests) < COUNT * SAMPLE_BYTES / 65536 / 2
 
 
 def test_a_plain_loaders_workers_start_no_process(served):

@@ -29,7 +29,8 @@ _MOST_BYTES_AHEAD = 256 << 20
 _MOST_SAMPLES_AHEAD = 1 << 18
 _MOST_BATCHES_AHEAD = 1 << 13
 _FEWEST_RUNS_AHEAD = 128
-_REQUEST_BYTES = 4 << 20
+# A little under the longest request, which a range of samples that are larger than the mean would otherwise pass.
+_REQUEST_BYTES = 7 << 20
 _HINTS_IN_A_LEAD = 4
 _LARGEST_URGENT_SHARE = 0.03
 _MOST_RANGES_IN_A_HINT = 1 << 14
