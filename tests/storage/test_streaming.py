@@ -119,7 +119,7 @@ def test_later_batches_arrive_before_they_are_asked_for(served, tmp_path, shuffl
     assert len(list(islice(stream, 20))) == 20
 
 
-def test_fetching_ahead_crosses_the_end_of_an_epoch(served, tmp_path):
+def test_prefetching_crosses_the_end_of_an_epoch(served, tmp_path):
     folder, proxy = served
     loader = StreamingDataLoader(opened(folder, cache_dir=tmp_path), 8, shuffle=NARROW)
     loader.skip(len(loader) - 1)

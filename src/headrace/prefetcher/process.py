@@ -3,19 +3,20 @@
 import atexit
 import itertools
 import os
+import pickle
 import queue
-import socket
 import subprocess
 import sys
 import threading
 import time
 import weakref
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from headrace.errors import log
-from headrace.prefetcher import channel
 from headrace.prefetcher.packing import CannotSendError, pack
+from headrace.prefetcher.report import Report
+from headrace.system.channels import Channel
 from headrace.system.meter import meter
 from headrace.system.runtime import runtime
 
@@ -44,7 +45,7 @@ class PrefetcherProcess:
         self.counts: Counter[str] = Counter()
         self.has_ended = False
         self._outbox: queue.SimpleQueue[tuple[object, ...] | None] = queue.SimpleQueue()
-        self._pipes: tuple[socket.socket, ...] = ()
+        self._pipes: tuple[Channel, ...] = ()
         self._child: subprocess.Popen[bytes] | None = None
         self._sender: threading.Thread | None = None
         self._keys = itertools.count()
@@ -117,12 +118,11 @@ class PrefetcherProcess:
             raise CannotSendError from None
         self._sender = sender
 
-    def _launch(self) -> socket.socket:
+    def _launch(self) -> Channel:
         # A fork in the middle of this would inherit a pipe that `Popen` waits to see closed.
         with runtime.busy(), runtime.lock("starting the prefetcher"):
-            ours, theirs = self._pipes = socket.socketpair()
-            ours.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-            with theirs:
+            ours, theirs = self._pipes = Channel.pair()
+            with closing(theirs):
                 if self.has_ended:
                     raise BrokenPipeError
                 path = [each for each in sys.path if isinstance(each, str)]
@@ -146,12 +146,12 @@ class PrefetcherProcess:
             return
         with suppress(OSError):  # The other thread sees the end too.
             for message in iter(self._outbox.get, None):
-                channel.send(pipe, message)
+                pipe.send(pickle.dumps(message))
 
-    def _receive_all(self, pipe: socket.socket) -> None:
-        with suppress(OSError, EOFError):
-            while True:
-                self._note_report(channel.receive(pipe))
+    def _receive_all(self, pipe: Channel) -> None:
+        with suppress(OSError):
+            for message, _ in iter(pipe.receive, None):
+                self._note_report(pickle.loads(message))
         meter.prefetcher_requests = []
         assert self._child
         assert self._sender
@@ -159,7 +159,7 @@ class PrefetcherProcess:
         self._sender.join()
         pipe.close()
 
-    def _note_report(self, report: channel.Report) -> None:
+    def _note_report(self, report: Report) -> None:
         self.counts.update(report.counts)
         meter.count(report.counts)
         meter.prefetcher_requests = report.requests

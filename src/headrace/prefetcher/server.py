@@ -3,19 +3,20 @@
 import gc
 import os
 import pickle
-import select
 import socket
 import threading
 import time
 import warnings
 import weakref
 from collections import Counter
-from typing import Any, NoReturn
+from multiprocessing.connection import wait
+from typing import Any
 
 from headrace.formats.reader import Columns
-from headrace.prefetcher import channel
 from headrace.prefetcher.planner import Planner, Target
+from headrace.prefetcher.report import Report
 from headrace.storage.cache.cache import Cache, open_caches
+from headrace.system.channels import Channel
 from headrace.system.meter import meter
 from headrace.system.threads import has_working_threads
 
@@ -27,7 +28,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 class Server:
     """Each message is the name of a method here, and its arguments."""
 
-    def __init__(self, pipe: socket.socket, parent: int) -> None:
+    def __init__(self, pipe: Channel, parent: int) -> None:
         self._pipe, self._parent = pipe, parent
         self._shared: dict[int, Any] = {}
         self._planners: dict[int, Planner] = {}
@@ -61,14 +62,13 @@ class Server:
         self._catch_up()
         del self._planners[key]
 
-    def obey(self) -> NoReturn:
-        received = 0
-        while True:
-            name, *arguments = channel.receive(self._pipe)
+    def obey(self) -> None:
+        """Returns when the pipe closes."""
+        for received, (message, _) in enumerate(iter(self._pipe.receive, None), 1):
+            name, *arguments = pickle.loads(message)
             getattr(self, name)(*arguments)
-            received += 1
             # Progress that has piled up is taken in one stride, so that nothing is fetched that was read long ago.
-            if not select.select([self._pipe], [], [], 0)[0]:
+            if not wait([self._pipe.fileno()], 0):
                 self._catch_up()
                 self._handled = received
 
@@ -81,9 +81,9 @@ class Server:
             idle_after = None if has_working_threads() else handled
             news = [(cache, cache.warning) for cache in open_caches() if cache.warning and cache not in warned]
             warned.update(cache for cache, _ in news)
-            report = channel.Report(meter.counts(reset=True), meter.requests_under_way(), news, idle_after)
+            report = Report(meter.counts(reset=True), meter.requests_under_way(), news, idle_after)
             if report.counts or report != last:
-                channel.send(self._pipe, report)
+                self._pipe.send(pickle.dumps(report))
             last = report
             time.sleep(_REPORT_SECONDS)
 
@@ -96,10 +96,8 @@ class Server:
 def serve(descriptor: int, parent: int) -> None:
     """Run until the pipe closes or the parent dies. The cache needs no cleaning up, so it then stops at once."""
     warnings.simplefilter("ignore")
-    pipe = socket.socket(fileno=descriptor)
-    pipe.set_inheritable(False)
-    pipe.setblocking(True)
-    server = Server(pipe, parent)
+    os.set_inheritable(descriptor, False)
+    server = Server(Channel(socket.socket(fileno=descriptor)), parent)
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
@@ -113,7 +111,6 @@ def serve(descriptor: int, parent: int) -> None:
     try:
         threading.Thread(target=report, daemon=True).start()
         server.obey()
-    except EOFError:
         os._exit(0)
     finally:
         os._exit(1)

@@ -8,7 +8,8 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-_SIZE = struct.Struct("I")
+_MOST_BYTES_AT_ONCE = 1 << 20
+_SIZE = struct.Struct("Q")
 _DESCRIPTOR = struct.Struct("i")
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -68,10 +69,11 @@ class Channel:
         """Give up this process's copy of the end."""
         self._end.close()
 
-    def _completed(self, content: bytes, size: int) -> bytes:
-        while len(content) < size:
-            more = self._end.recv(size - len(content))
-            if not more:
+    def _completed(self, start: bytes, size: int) -> bytes:
+        parts, missing = [start], size - len(start)
+        while missing:
+            parts.append(self._end.recv(min(missing, _MOST_BYTES_AT_ONCE)))
+            if not parts[-1]:
                 raise EOFError
-            content += more
-        return content
+            missing -= len(parts[-1])
+        return b"".join(parts)
