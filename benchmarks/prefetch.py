@@ -30,14 +30,15 @@ from headrace import StreamingDataLoader, StreamingDataset, TokensLoader, optimi
 FORK = multiprocessing.get_context("fork")
 STEP_SECONDS = 0.1
 TARGET_MS = 1
-WORKS = (("bytes", 2, STEP_SECONDS), ("bytes", 2, 0), ("tokens", 2, 0), ("bytes", 0, 0))
+WORKS = (("bytes", 2, STEP_SECONDS), ("bytes", 2, 0), ("tokens", 2, 0), ("video", 2, 0), ("bytes", 0, 0))
 """The data, the workers and the seconds in a step."""
 
 
 def epoch(data: str, location: str, workers: int, step: float, cache: str) -> dict[str, float]:
     kind, began = DATASETS[data], time.perf_counter()
     tokens = TokensLoader(BLOCK) if kind.is_tokens else None
-    dataset = StreamingDataset(location, item_loader=tokens, shuffle=True, drop_last=False, cache_dir=cache)
+    options = {"item_loader": tokens, "transform": kind.transform, "cache_dir": cache}
+    dataset = StreamingDataset(location, shuffle=True, drop_last=False, **options)
     batches = iter(StreamingDataLoader(dataset, kind.batch_size, num_workers=workers))
     ids = [*kind.ids_in(next(batches))]
     first, others, steps = time.perf_counter() - began, time.process_time() - time.thread_time(), 0
