@@ -108,6 +108,29 @@ def test_the_summary_counts_the_documents_that_were_too_long(out, caplog, monkey
     assert f'too_long="{too_long}": 37 of 50.' in caplog.text
 
 
+def test_wrong_pad_values_on_resuming_cost_no_finished_work(out, notes):
+    def pack(pads, mode, fails):
+        def fn(number):
+            assert number != fails
+            return notes.add(number) or np.ones(3, np.uint8)
+
+        optimize(
+            fn,
+            range(9),
+            out,
+            item_loader=TokensLoader(4, packing="best_fit", pad_values=pads),
+            mode=mode,
+            num_workers=0,
+        )
+
+    with pytest.raises(HeadraceError, match="AssertionError"):
+        pack(0, None, 5)
+    with pytest.raises(HeadraceError, match="does not fit"):
+        pack(-1, "resume", None)
+    pack(7, "resume", None)
+    assert (notes.read(), len(stored_blocks(out))) == (list(range(9)), 9)
+
+
 def test_real_documents_waste_under_one_percent(out):
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:40]
     documents = [text for file in files for text in file.read_bytes().split(b"\n\n\n")]

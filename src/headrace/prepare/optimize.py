@@ -185,7 +185,8 @@ def _make_and_commit(recipe: Recipe, inputs: Inputs, team: Team, *, skips: bool)
     old = job.index() if job.appends else None
     if old:
         check_same_metadata((job.store.url, _NEW), old.metadata, recipe.metadata)
-    check = partial(_ContentCheck, recipe, job.store.url, old)
+    # A record that fails the check is discarded, and a mistake in new settings must not cost the old work.
+    check = partial(_ContentCheck, replace(recipe, packing=None) if job.call.resumes else recipe, job.store.url, old)
     stage = JobStage(name="fn", label="optimize", work=recipe.work, inputs=inputs, skips=skips, new_check=check)
     parts = records = team.run(stage, last=recipe.packing is None)
     documents = sum(record.written.count for record in records)

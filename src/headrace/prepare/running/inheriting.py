@@ -35,10 +35,13 @@ def before_fork(held: Sequence[IOBase]) -> dict[int, tuple[int, int]]:
 
 def reopen(descriptors: dict[int, tuple[int, int]]) -> None:
     for descriptor, (flags, position) in descriptors.items():
-        with suppress(FileNotFoundError):  # Another thread closed it before the fork.
+        try:
             fresh = os.open(f"/proc/self/fd/{descriptor}", flags)
             os.lseek(fresh, position, os.SEEK_SET)
-            os.dup2(fresh, descriptor, os.get_inheritable(descriptor))
+        except OSError:  # It may be none of fn's. If it is, reading fails, which is better than reading wrongly.
+            fresh = os.open(os.devnull, os.O_WRONLY)
+        if fresh != descriptor:
+            os.dup2(fresh, descriptor)
             os.close(fresh)
 
 

@@ -35,6 +35,7 @@ Document = dict[TokenColumn, Tokens]
 
 
 def packing_stage(store: Store, documents: Written, packing: TokensLoader, options: ChunkOptions) -> JobStage:
+    check_pad_values(packing, TokenEncoding.parse(documents.chunks[0].encoding).columns)
     work = _PackingWork(store, documents.chunks, packing, options)
     windows = -(-sum(chunk.tokens for chunk in documents.chunks) // work.window_tokens)
     # If mode="resume" changes the documents or the settings, earlier blocks must not count.
