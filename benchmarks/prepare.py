@@ -23,7 +23,7 @@ import numpy as np
 
 from headrace import HeadraceError, TokensLoader, optimize
 from headrace.formats.native.index import read_index
-from headrace.prepare.readers.tokenizing import Tokenizer
+from headrace.prepare.stages.tokenizing import Tokenizer
 from headrace.storage.locations import open_store
 
 WORKERS, CHUNK_BYTES, REPEATS = 2, 8_000_000, 3

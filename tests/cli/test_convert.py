@@ -13,8 +13,8 @@ from PIL import Image
 
 from headrace import HeadraceError, StreamingDataset, TokensLoader
 from headrace.cli.commands import convert as command
+from headrace.formats import scan
 from headrace.formats.tokens import flat
-from headrace.prepare import convert as converting
 from headrace.prepare import export
 from headrace.storage.stores.local import LocalStore
 from tests.formats import writers
@@ -73,9 +73,9 @@ def test_a_jpeg_is_not_encoded_again(tmp_path):
     assert (list(sample), sample["jpg"].fp.getvalue(), sample["cls"]) == (["jpg", "cls"], file, 3)
 
 
-def test_dates_and_decimals_become_text(tmp_path):
+def test_dates_stay_dates_and_decimals_become_text(tmp_path):
     source = writers.parquet(tmp_path / "a.parquet", [{"day": datetime.date(2024, 2, 29), "price": Decimal("1.50")}])
-    assert everything(convert(source, tmp_path / "out")) == [{"day": "2024-02-29", "price": "1.50"}]
+    assert everything(convert(source, tmp_path / "out")) == [{"day": np.datetime64("2024-02-29"), "price": "1.50"}]
 
 
 def test_no_token_is_lost(tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_sample_that_can_not_be_decoded_is_named(tmp_path):
 
 
 def test_an_export_is_read_by_pyarrow_and_by_headrace(tmp_path, monkeypatch):
-    monkeypatch.setattr(converting, "_MOST_SAMPLES_AT_ONCE", 2)
+    monkeypatch.setattr(scan, "_MOST_SAMPLES_AT_ONCE", 2)
     monkeypatch.setattr(export, "_FILE_BYTES", 1)
     samples = [
         {"id": n, "note": "é" if n > 3 else None, "grid": np.full((2, 1), n, "uint8"), "image": writers.picture(n)}

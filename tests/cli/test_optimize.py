@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import math
 import subprocess
 import sys
 import sysconfig
@@ -19,15 +20,16 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from headrace.cli import main
-from headrace.prepare.readers import rows, streams
+from headrace.formats import text
+from headrace.prepare.stages import decoding
 from tests.prepare.support import contents, read_all, reader_of, skipped_in
 
 ROWS = [{"id": "1", "text": 'Zoë said "hi", twice;\nthen left'}, {"id": "007", "text": ""}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def table(delimiter=",", rows=ROWS, **options):
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), delimiter=delimiter, lineterminator="\n", **options)
+def table(delimiter=",", rows=ROWS, end="\n", **options):
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), delimiter=delimiter, lineterminator=end, **options)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -62,19 +64,20 @@ def run(tmp_path, monkeypatch, capsys):
         ("a.jsonl", JSONL),
         ("A.JSONL", "\ufeff\n" + JSONL.replace("\n", "\r\n \r\n")),
         ("a.ndjson", JSONL.rstrip().encode("utf-16")),
+        ("a.jsonl", JSONL.encode("utf-16-le")),
         ("a.json.gz", gzip.compress(JSONL.encode())),
         ("a.jsonl.gz", JSONL),
         ("a.jsonl.ZST", b"".join(zstandard.compress(f"\ufeff{line}\n".encode()) for line in JSONL.splitlines())),
         ("a.jsonl.bz2", bz2.compress(JSONL.encode())),
         ("a.jsonl.xz", lzma.compress(JSONL.encode())),
         ("a.csv", table()),
-        ("A.CSV", "\ufeff" + table(";").replace("\n", "\r\n") + ";\r\n\r\n"),
+        ("A.CSV", "\ufeff" + table(";", end="\r\n") + ";\r\n\r\n"),
         ("a.csv", "sep=|\n\n" + table("|", quoting=csv.QUOTE_ALL)),
         ("a.csv", 'id, text,\n1, "Zoë said ""hi"", twice;\nthen left",\n007,,\n'.replace("text,", "text")),
         ("a.csv", table(rows=[{**row, "": ""} for row in ROWS])),
         ("a.tsv", table("\t")),
         ("a.csv", table("\t").encode("utf-16")),
-        ("a.tsv.gz", gzip.compress(table("\t").replace("\n", "\r").encode())),
+        ("a.tsv.gz", gzip.compress(table("\t", quoting=csv.QUOTE_ALL, end="\r").encode())),
     ],
     ids=lambda value: value if isinstance(value, str) and value[1] == "." else "",
 )
@@ -95,11 +98,35 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, cells, delimi
 
 
 def test_tsv_without_quoting_numbers_and_other_encodings(run):
-    files = {"a.tsv": '\ttext\tn\tx\n0\t"Quote" me\t3\t1e-2\n1\t"café\t-4\t\n'.encode("cp1252")}
+    files = {"a.tsv": '\ttext\tn\tx\n0\t"Quote" me\t3\t1e-2\n1\t"café\t-4\t-Inf\n'.encode("cp1252")}
     assert run("a.tsv", "--encoding", "cp1252", "--column-type", "n=int", "--column-type", "x=float", files=files) == [
         {"index": "0", "text": '"Quote" me', "n": 3, "x": 0.01},
-        {"index": "1", "text": '"café', "n": -4, "x": None},
+        {"index": "1", "text": '"café', "n": -4, "x": -math.inf},
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "cells"),
+    [
+        ("a.tsv", 'a\tb\n1\t"Come in.\n2\tGo."\n', ["--quoting", "none"], [("1", '"Come in.'), ("2", 'Go."')]),
+        ("a.tsv", 'a\tb\n1\t"Come in.\n2\tGo."\n', ["--quoting", "csv"], [("1", "Come in.\n2\tGo.")]),
+        (
+            "a.tsv",
+            'a\tb\n"Come in.\t1\nGo."\t2\n"Yes"\t3\n',
+            ["--quoting", "none"],
+            [('"Come in.', "1"), ('Go."', "2"), ('"Yes"', "3")],
+        ),
+        ("a.tsv", 'a\tb\n1\t"No," he said\n2\t"Yes"\n', [], [("1", '"No," he said'), ("2", '"Yes"')]),
+        ("a.csv", 'a,b\n1,"x" y\n', ["--quoting", "none"], [("1", '"x" y')]),
+        ("a.csv", 'a,b\r\n"x\r\ny","z\rw"\r\n', [], [("x\r\ny", "z\rw")]),
+        ("a.csv", "1, 2\n3,4\n", ["--column-names", "a,b"], [("1", " 2"), ("3", "4")]),
+        ("a.csv", "Preis, EUR;Gewicht, kg\n1,5;2,5\n", ["--delimiter", ";"], [("1,5", "2,5")]),
+        ("a.csv", "Preis, EUR;Gewicht, kg\n1;2\n", [], [("1", "2")]),
+        ("a.csv", "a,b\nx,nan\ny,\nz,NaN\n", ["--column-type", "b=float"], [(each, math.nan) for each in "xyz"]),
+    ],
+)
+def test_cells_keep_their_text(run, name, content, flags, cells):
+    assert repr([tuple(row.values()) for row in run(name, *flags, files={name: content})]) == repr(cells)
 
 
 def test_text_files_whole_or_by_line(run):
@@ -119,9 +146,9 @@ def test_parquet(run, compression):
             "exact": arrow.array([1_000_000_001] * 30, arrow.timestamp("ns")),
         }
         parquet.write_table(arrow.table(columns), f"{number}.parquet", row_group_size=7)
-    nested = {"when": ["2024-01-02T03:04:05"], "price": "1.10", "raw": b"x", "no": None}
+    nested = {"when": [np.datetime64(day)], "price": "1.10", "raw": b"x", "no": None}
     assert run("*.parquet", "--compression", compression) == [
-        {"id": number, "nested": nested, "exact": "1970-01-01T00:00:01.000000001"} for number in range(300)
+        {"id": number, "nested": nested, "exact": np.datetime64(1_000_000_001, "ns")} for number in range(300)
     ]
     assert "'cut.parquet'" in run(
         "cut.parquet", files={"cut.parquet": Path("0.parquet").read_bytes()[:-9]}, out="b"
@@ -146,19 +173,24 @@ BIG = "".join(f'{{"n": {number}}}\n' for number in range(30_000)).encode()
         ("a.jsonl", '{"a":' + "[" * 70 + "]" * 70 + "}", [], "line 1: sample['a']"),
         ("a.jsonl", "[" * 100_000, [], "line 1: it is nested more than 64 deep"),
         ("a.jsonl", b"{}\n" + JSONL.encode("cp1252"), [], "line 2 is not valid utf-8"),
-        ("a.jsonl", JSONL.encode("utf-16-le"), [], "--encoding utf-16-le"),
-        ("a.jsonl.gz", gzip.compress(BIG)[:-20], [], "cut short"),
-        ("a.jsonl.zst", zstandard.compress(BIG)[:-20], [], "cut short"),
+        ("a.jsonl.gz", gzip.compress(BIG)[:-20], [], "it is truncated"),
+        ("a.jsonl.zst", zstandard.compress(BIG)[:-20], [], "it is truncated"),
         ("a.jsonl", "\n", [], "inputs are empty"),
         ("a.csv", table() + "3,too,many\n", [], "a.csv', line 5: it has 3 cells, but the header has 2"),
         ("a.csv", table() + '3,"never closed\n4,x\n', [], "starts on line 5 has a stray or unclosed quote"),
         ("a.csv", "Report,\n" + table(), [], "no title above it"),
         ("a.csv", "a,a\n1,2\n", [], "two columns 'a'"),
         ("a.csv", "a;b,c\n1;2,3\n", [], "--delimiter"),
+        ("a.csv", "Preis, EUR;Gewicht, kg\n1,5;2,5\n", [], "--delimiter"),
+        ("a.tsv", 'n\tt\n1\t"Come in.\n2\tIt was late.\n3\tGo home."\n', [], "lines 2 to 4 may be one row or many"),
+        ("a.tsv", 't\n"Come in.\nIt was late.\nGo home."\n', [], "--quoting none"),
+        ("a.tsv", 'n\tt\n1\t"Yes"\n2\t"No," he said\n', [], "line 2 has a cell in quotes, and line 3 a lone"),
+        ("a.csv", "1,1\n2,3\n", [], "give --column-names"),
+        ("a.csv", "x\n1e999\n", ["--column-type", "x=float"], "'1e999' in column 'x' is no float"),
         ("a.csv", "a;b\n1;2,5\n", ["--column-type", "b=float"], "line 2: '2,5' in column 'b' is no float"),
         ("a.csv", table(), ["--column-type", "b=float"], "no column 'b'"),
         ("a.csv", table(), ["--column-type", "id=date"], "NAME=int"),
-        ("a.csv", b"PK\3\4....", [], "Excel workbook"),
+        ("a.csv", b"PK\3\4\x14\0\x08\0\xe9\xff", [], "Excel workbook"),
         ("a.csv", table(), ["--encoding", "zip"], "is unknown"),
         ("a.csv", table(), ["--delimiter", ";;"], "one character"),
         ("a.csv", table(), ["--by-line"], "--by-line does not apply to csv"),
@@ -181,8 +213,10 @@ def test_bad_input_is_named(run, name, content, flags, message):
 
 
 def test_an_endless_line_is_refused(run, monkeypatch):
-    monkeypatch.setattr(streams, "MAX_LINE_LENGTH", 1000)
-    assert "line 1 is longer than 1,000" in run("a.jsonl.zst", files={"a.jsonl.zst": zstandard.compress(b"x" * 10**7)})
+    monkeypatch.setattr(text, "MAX_ASCII_LENGTH", 2_000_000)
+    assert "line 1 is longer than 2,000,000" in run(
+        "a.jsonl.zst", files={"a.jsonl.zst": zstandard.compress(b"x" * 10**7)}
+    )
 
 
 def test_folders_and_outputs(run):
@@ -197,7 +231,7 @@ def test_folders_and_outputs(run):
 
 @pytest.mark.parametrize("many_files", [1, 100])
 def test_a_bad_line_stops_the_job_which_goes_on_when_told_to_skip(run, monkeypatch, many_files):
-    monkeypatch.setattr(rows, "_MANY_FILES", many_files)
+    monkeypatch.setattr(decoding, "_MANY_FILES", many_files)
     files = {"in/a.jsonl": BIG, "in/b.jsonl": BIG.replace(b'{"n": 20000}', b"oops")}
     assert "b.jsonl', line 20001: it is not JSON" in run("in", files=files)
     samples = run("in", "--on-error", "skip", "--num-workers", 2)
@@ -207,7 +241,7 @@ def test_a_bad_line_stops_the_job_which_goes_on_when_told_to_skip(run, monkeypat
 
 @pytest.mark.parametrize("many_files", [1, 100])
 def test_remote_inputs(run, remote_folder, monkeypatch, many_files):
-    monkeypatch.setattr(rows, "_MANY_FILES", many_files)
+    monkeypatch.setattr(decoding, "_MANY_FILES", many_files)
     remote_folder.writable().write("in/a.jsonl.zst", zstandard.compress(JSONL.encode()))
     url, options = remote_folder.url, ["--storage-options", json.dumps(remote_folder.storage_options)]
     assert run(f"{url}/in/a.jsonl.zst", *options) == ROWS

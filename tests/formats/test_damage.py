@@ -170,7 +170,7 @@ def test_an_index_as_an_editor_saves_it(tmp_path, encoding):
         (["chunk-0-0.bin"], "without the index.json"),
         (["a/shard.00000.mds.zstd"], "without the index.json"),
         (["0.tar", "0.parquet"], "Choose one kind with a glob"),
-        (["0.parquet", "_delta_log/0.json"], "Delta table"),
+        (["0.parquet", "_delta_log/0.json"], "Delta, Iceberg or Hudi table"),
         (["train/index.headrace", "val/index.headrace"], r"holds some, in \['train', 'val'\]"),
         (["0.parquet"], "Git LFS pointer"),
     ],

@@ -166,7 +166,7 @@ def test_an_index_of_parquet_files(tmp_path):
     writers.parquet(tmp_path / "a.parquet", rows(5)[2:])
     chunks = [{"filename": "b.parquet"}, {"filename": "a.parquet"}]
     (tmp_path / "index.json").write_text(json.dumps({"chunks": chunks, "config": {"item_loader": "ParquetLoader"}}))
-    assert everything(tmp_path) == rows(5)
+    assert plain(everything(tmp_path)) == rows(5)
 
 
 def test_pickles_are_loaded_only_when_allowed(tmp_path, monkeypatch):

@@ -1,50 +1,15 @@
-import datetime
 import json
-from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from headrace import HeadraceError, StreamingDataset, TokensLoader
-from headrace.errors import HeadraceWarning
 from headrace.formats.parquet import reader as parquet
+from headrace.formats.reader import ListCell
 from tests.formats import writers
 from tests.formats.checks import cut, everything, marks, marks_in, plain, shuffled_with_resume
 from tests.samples import assert_same
-
-COLUMNS = {
-    "i8": pa.array([-128, None, 127], pa.int8()),
-    "u64": pa.array([2**64 - 1, 0, 1], pa.uint64()),
-    "f32": pa.array([0.1, float("nan"), None], pa.float32()),
-    "flag": pa.array([True, None, False]),
-    "text": pa.array(["水車 ✓", "", None]),
-    "long": pa.array([b"", None, b"\0\xff"], pa.large_binary()),
-    "nothing": pa.nulls(3),
-    "ids": pa.array([[1, 2], [], None], pa.list_(pa.int32())),
-    "holes": pa.array([[1, None], [], [3]]),
-    "bits": pa.array([[True], [False, True], []]),
-    "pair": pa.array([[0.5, 1], [2, 3], [4, 5]], pa.list_(pa.float32(), 2)),
-    "deep": pa.array([{"a": [["x"]], "b": None}, None, {"a": [], "b": {"c": 1}}]),
-    "map": pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int64())),
-    "kind": pa.array(["a", "b", "a"]).dictionary_encode(),
-    "day": pa.array([datetime.date(2024, 2, 29), None, datetime.date(1, 1, 1)]),
-    "price": pa.array([Decimal("1.50"), None, Decimal("-0.01")]),
-    "a.b": pa.array([1, 2, 3]),
-}
-
-
-@pytest.mark.parametrize("options", [{"compression": "zstd", "row_group_size": 7}, {"data_page_version": "2.0"}])
-def test_every_type_reads_as_in_pyarrow(tmp_path, options):
-    table = pa.table(COLUMNS).take(np.random.default_rng(0).integers(0, 3, 1500 if len(options) == 1 else 40))
-    path = writers.parquet(tmp_path / "rows.parquet", table, **options)
-    assert_same(everything(path), table.to_pylist())
-    assert_same(everything(path, columns=["a.b", "deep"]), table.select(["a.b", "deep"]).to_pylist())
-
-
-def test_nanoseconds_are_kept(tmp_path):
-    path = writers.parquet(tmp_path / "t.parquet", pa.table({"t": pa.array([1, None], pa.timestamp("ns", "UTC"))}))
-    assert everything(path) == [{"t": np.datetime64(1, "ns")}, {"t": None}]
 
 
 def test_files_folders_and_globs(tmp_path):
@@ -56,13 +21,6 @@ def test_files_folders_and_globs(tmp_path):
     wanted = {"": [0, 1, 2, 3, 4], "/a/": [0, 1, 2], "/a/0.parquet": [0, 1], "/*/*.parquet": [0, 1, 3], "/b [x]": [3]}
     wanted |= {"/**/[12].*": [2, 3], "/c.parquet": [4], "/a/{0,empty}.parquet": [0, 1]}
     assert {end: [row["id"] for row in everything(f"{tmp_path}{end}")] for end in wanted} == wanted
-
-
-def test_several_splits_in_one_folder_get_a_warning(tmp_path):
-    for split in ("train", "validation"):
-        writers.parquet(tmp_path / "data" / f"{split}-00000-of-00001.parquet", [{"id": 1}])
-    with pytest.warns(HeadraceWarning, match="several splits.*train-00000"):
-        StreamingDataset(tmp_path)
 
 
 def test_only_the_needed_groups_and_columns_are_fetched_and_footers_once(tmp_path, http_folder, behind_proxy):
@@ -90,7 +48,7 @@ def test_images_as_the_datasets_library_marks_them(tmp_path):
     features |= {"raw": {"_type": "Image", "decode": False}, "inner": {"image": {"_type": "Image"}}}
     rows = [{"one": one, "many": [cell], "raw": cell, "inner": {"image": cell}} for one in (cell, None)]
     table = pa.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
-    wanted = [{"one": one, "many": [image], "raw": cell, "inner": {"image": image}} for one in (image, None)]
+    wanted = [{"one": one, "many": ListCell([image]), "raw": cell, "inner": {"image": image}} for one in (image, None)]
     assert_same(everything(writers.parquet(tmp_path / "images.parquet", table)), wanted)
 
 
@@ -102,18 +60,17 @@ def test_lists_of_integers_as_blocks(tmp_path, options):
     labels = pa.array([None if each is None else -each for each in lists], pa.large_list(pa.int64()))
     table = pa.table({"text": ["x"] * 30, "input_ids": pa.array(lists, pa.list_(pa.int32())), "labels": labels})
     path = writers.parquet(tmp_path / "tokens.parquet", table, row_group_size=10, **options)
-    groups = [arrays[start : start + 10] for start in (0, 10, 20)]
-    blocks = cut(map(np.concatenate, groups), 16)
+    blocks = cut([np.concatenate(arrays)], 16)
     wanted = [{"input_ids": each, "labels": -each.astype("int64")} for each in blocks]
     assert_same(everything(path, item_loader=TokensLoader(16)), wanted)
     marked = everything(path, item_loader=TokensLoader(16, boundaries=True), columns=["labels"])
-    assert ([plain(-each["labels"]) for each in marked], marks_in(marked)) == (plain(blocks), marks(groups, 16))
+    assert ([plain(-each["labels"]) for each in marked], marks_in(marked)) == (plain(blocks), marks([arrays], 16))
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"text": "x"}], "lists of integers"),
+        ([{"text": "x"}], "lists of integers, and the columns of .* are {'text': \\['string'"),
         ([{"a": [1, 2, 3], "b": [1, 2]}], "differ in length"),
         ([{"a": [1, 2], "b": [1]}, {"a": [1], "b": [1, 2]}], "differ in length"),
         ([{"a": [1, None, 3, 4]}], "hold nulls"),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from headrace import HeadraceError, TokensLoader
+from headrace.formats.reader import ListCell
 from tests.formats.checks import everything, shuffled_with_resume, snapshot
 
 FOLDER = Path(__file__).parents[2] / ".." / "shared" / "formats" / "fixtures"
@@ -50,6 +51,7 @@ def check(got, want):
         for key, value in got.items():
             check(value, want[str(key)])
     elif isinstance(want, list):
+        got = got.tolist() if isinstance(got, np.ndarray) else list(got) if isinstance(got, ListCell) else got
         assert (type(got), len(got)) == (list, len(want))
         for pair in zip(got, want, strict=True):
             check(*pair)

@@ -1,5 +1,7 @@
 """Megatron pairs and flat files."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tests.samples import assert_same
 
 BLOCKS = {"item_loader": TokensLoader(16)}
 TOKENS = np.random.default_rng(0).integers(0, 30_000, 100)
+PROSE = Path(__file__).with_name("writers.py").read_bytes() * 3
 
 
 def test_megatron_sequences_blocks_and_documents(tmp_path):
@@ -85,7 +88,14 @@ def test_the_rows_of_an_array_are_its_samples(tmp_path):
         ("a.bin", np.array([20240520, 9, 0], "int32").tofile, BLOCKS, "llm.c version 9"),
         ("a.npy", TOKENS.tofile, BLOCKS, "does not begin as a .npy"),
         ("a.npy", lambda path: np.save(path, np.array([{}])), {"allow_pickle": True}, "object array"),
-        ("a.npy", lambda path: np.save(path, np.zeros((4, 9), int).T), BLOCKS, "Fortran order"),
+        ("a.bin", np.concatenate([np.zeros(3000, int), TOKENS.repeat(90)]).astype("uint32").tofile, BLOCKS, "wider"),
+        ("a.bin", np.concatenate([[-100] * 50, TOKENS]).astype("int32").tofile, BLOCKS, "look wider"),
+        ("a.bin", (TOKENS % 5).astype("int64").tofile, BLOCKS, "look wider"),
+        ("a.bin", np.zeros(9000, "uint32").tofile, BLOCKS, "all the same"),
+        ("a.bin", lambda path: path.write_bytes(PROSE[:9000]), BLOCKS, "single bytes.*#uint8"),
+        ("a.bin", lambda path: path.write_bytes("水車は回る。".encode() * 900), BLOCKS, "single bytes"),
+        ("a.bin", (TOKENS.repeat(3) % 65).astype("uint8").tofile, BLOCKS, "single bytes"),
+        ("a.bin", TOKENS[:99].astype("uint8").tofile, BLOCKS, "single bytes"),
         ("a.npy", lambda path: np.save(path, np.zeros(99)), BLOCKS, "float64 values"),
     ],
 )
@@ -100,3 +110,29 @@ def test_a_resume_with_another_token_type_is_refused(tmp_path):
     first, second = (StreamingDataLoader(StreamingDataset(f"{tmp_path}#{t}", **BLOCKS)) for t in ("uint16", "int16"))
     with pytest.raises(HeadraceError, match="other data"):
         second.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        np.random.default_rng(0).zipf(1.1, 20_000) % 50_257,
+        np.frombuffer(PROSE, "uint8") % 65,
+        np.append(np.frombuffer(PROSE, "uint8"), [256] * 16),
+        np.concatenate([np.full(5000, 50_256), TOKENS.repeat(50)]),
+        np.concatenate([np.zeros(5000, int), TOKENS.repeat(50)]),
+        np.arange(20_000),
+    ],
+    ids=["words", "characters", "bytes and an end token", "padded", "padded with zeros", "counting"],
+)
+def test_bare_uint16_opens_without_a_type(tmp_path, tokens):
+    tokens.astype("uint16").tofile(tmp_path / "train.bin")
+    assert_same(everything(tmp_path / "train.bin", **BLOCKS), cut([tokens.astype("uint16")], 16))
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (5, 2, 3), (40_000, 2)])
+def test_an_array_in_fortran_order(tmp_path, shape):
+    array = np.asfortranarray(np.random.default_rng(0).random(shape))
+    np.save(tmp_path / "a.npy", array)
+    dataset = StreamingDataset(tmp_path)
+    rows = [len(array) - 1, 0, len(array) // 2]
+    assert_same([dataset[row] for row in rows], [array[row] for row in rows])

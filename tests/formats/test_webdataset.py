@@ -1,3 +1,4 @@
+import gzip
 import io
 import tarfile
 
@@ -77,6 +78,33 @@ def test_a_bad_image_is_the_fault_of_its_sample_alone(tmp_path):
     path = archive(tmp_path / "a.tar", [(f"{n}.jpg", b"no image" if n == 3 else good) for n in range(9)])
     keys = [each["__key__"] for each in StreamingDataset(path, on_error="replace")]
     assert (len(keys), sorted(set(keys))) == (9, list("01245678"))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstandard.compress])
+def test_shards_joined_with_cat_are_read_whole(tmp_path, pack):
+    shards = [[{"__key__": str(n), "cls": 10 * shard + n} for n in range(shard or 1)] for shard in range(4)]
+    parts = [pack(writers.tar(tmp_path / "part.tar", shard).read_bytes()) for shard in shards]
+    (tmp_path / "all.tar").write_bytes(b"".join(parts))
+    assert everything(tmp_path / "all.tar") == [sample for shard in shards for sample in shard]
+    (tmp_path / "cut.tar").write_bytes(b"".join(parts[:3]) + parts[3][: 700 if pack is bytes else 30])
+    with pytest.raises(HeadraceError, match="cut.tar is damaged"):
+        everything(tmp_path / "cut.tar")
+
+
+def test_members_that_are_not_sorted_by_key(tmp_path):
+    members = [("a.txt", b"x"), ("b.txt", b"y"), ("a.cls", b"1"), ("b.cls", b"2")]
+    with pytest.raises(HeadraceError, match="members of 'a' .* half samples.*--sort=name"):
+        StreamingDataset(archive(tmp_path / "a.tar", members))
+
+
+def test_a_linked_member_is_not_dropped_in_silence(tmp_path):
+    (tmp_path / "a.txt").write_text("x")
+    (tmp_path / "b.txt").hardlink_to(tmp_path / "a.txt")
+    with tarfile.open(tmp_path / "a.tar", "w") as file:
+        for name in ("a.txt", "b.txt"):
+            file.add(tmp_path / name, name)
+    with pytest.raises(HeadraceError, match="'b.txt' .* is a link.*--hard-dereference"):
+        StreamingDataset(tmp_path / "a.tar")
 
 
 def test_a_field_twice(tmp_path):

@@ -33,6 +33,11 @@ class Preferences:
         return Preferences(**{key: vars(other)[key] if value is None else value for key, value in vars(self).items()})
 
 
+def fingerprint_of(segments: Sequence[Segment]) -> str:
+    text = ";".join(f"{each.count},{each.nbytes},{each.digest}" for each in segments)
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogateescape"))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Source(ABC):
     name: str | None = None
@@ -75,8 +80,11 @@ class Source(ABC):
 
     def fingerprint(self, segments: int | None = None) -> str:
         """A digest of the data, or of its first segments."""
-        text = ";".join(f"{each.count},{each.nbytes},{each.digest}" for each in self.segments[:segments])
-        return xxhash.xxh3_128_hexdigest(text.encode())
+        return fingerprint_of(self.segments[:segments])
+
+    def contents(self, segments: int | None = None) -> str:
+        """Where the fingerprint has only names and sizes: a hash of some of the bytes too."""
+        return ""
 
     def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
         """Whatever can be done for many samples at once, and without the user's code."""
@@ -149,6 +157,9 @@ class StoredSource(Source):
     @property
     def pin(self) -> Pin | None:
         return self.reader.pin
+
+    def contents(self, segments: int | None = None) -> str:
+        return self.reader.contents(segments)
 
     @cached_property
     def unit_edges(self) -> Ints | None:

@@ -107,6 +107,7 @@ class StreamingDataset(CatalogDataset):
             reader = reader.as_blocks(block_size, chosen, boundaries=item_loader.boundaries)
         elif item_loader.boundaries:
             raise HeadraceError("boundaries=True marks documents inside blocks. Give TokensLoader a block_size too.")
+        reader.prepare(chosen)
         view = views.subsample(views.Whole([segment.count for segment in reader.segments]), fraction)
         self._headrace_source = StoredSource(
             reader=reader,

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import xxhash
+
 from headrace.errors import HeadraceError
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
@@ -16,6 +18,8 @@ Columns = tuple[str, ...] | None
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     allow_pickle: bool = False
+    any_splits: bool = False
+    """Whether files of several splits may be opened together, to be looked at and not trained on."""
     cache_dir: str | None = None
     max_cache_size: int | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
@@ -31,6 +35,14 @@ class Segment:
     count: int
     nbytes: int
     digest: str
+    contents: str = ""
+    """A hash of some of its bytes, where `digest` is only a name. It tells other data of the same name and size."""
+    count_in_0_1: int | None = None
+    """How many samples release 0.1 found in it, if that may be another number. Its checkpoints hold that count."""
+
+
+class ListCell(list[Any]):
+    """A table's list that is no array of numbers. It is one value, so collation never transposes it."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,14 @@ class Reader(ABC):
 
     def __len__(self) -> int:
         return sum(segment.count for segment in self.segments)
+
+    def contents(self, segments: int | None = None) -> str:
+        """A hash of some bytes of the data, or of its first segments. Empty where the segments' digests say all."""
+        text = "".join(each.contents for each in self.segments[:segments])
+        return text and xxhash.xxh3_64_hexdigest(text.encode())
+
+    def prepare(self, columns: Columns) -> None:  # noqa: B027
+        """Work out now what reading these columns needs, so that no worker has to."""
 
     @abstractmethod
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:

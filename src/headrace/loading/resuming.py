@@ -8,6 +8,7 @@ import numpy as np
 from headrace.datasets.planning import Plan
 from headrace.datasets.sources import Source
 from headrace.errors import HeadraceError, log, warn
+from headrace.loading.recounting import why_recounted
 from headrace.loading.state import Anchor, Mix, SavedSource, State
 from headrace.order.integers import hash_key
 from headrace.order.mixing import MIX_LANES, draws_by_lane, has_lanes
@@ -40,6 +41,7 @@ def resumed_state(saved: State, plan: Plan) -> State:
             f"order. Pass seed={saved.seed}. {_START_ANEW}"
         )
     changes: list[str] = []
+    saved = _with_recounted_sources(saved, plan, changes)
     if saved.mix.kind != plan.catalog.kind:
         saved = _as_weighted(saved, plan)
         changes.append("the sources now have weights")
@@ -50,6 +52,31 @@ def resumed_state(saved: State, plan: Plan) -> State:
         return state
     log.info("Resuming at step %d with changes: %s.", state.position.step, "; ".join(changes))
     return replace(state, anchor=Anchor(state.position))
+
+
+def _with_recounted_sources(saved: State, plan: Plan, changes: list[str]) -> State:
+    """A position in data that release 0.1 misread means nothing now, so such a source starts a new pass."""
+    entries, restarted = list(saved.mix.sources), set()
+    for source, track in zip(plan.catalog.sources, plan.fresh_tracks(), strict=True):
+        if any(not _difference(source, entry) for entry in entries):
+            continue
+        for number, entry in enumerate(saved.mix.sources):
+            if number not in restarted and (reason := why_recounted(source, entry)):
+                changes.append(f"{source.label} starts a new pass, because release 0.1 {reason}")
+                entries[number] = replace(
+                    SavedSource.of(source, replace(track, weight=entry.track.weight)), name=entry.name
+                )
+                restarted.add(number)
+                break
+    if not restarted:
+        return saved
+    if saved.mix.kind == "concatenated":
+        return replace(saved, position=saved.position._replace(offset=0), mix=replace(saved.mix, sources=entries))
+    for number, drawn in enumerate(drawn_by_now(saved)):
+        if number not in restarted:
+            entries[number] = replace(entries[number], track=replace(entries[number].track, drawn=drawn))
+    mix = replace(saved.mix, sources=entries, stage=saved.mix.stage + 1)
+    return replace(saved, position=saved.position._replace(drawn=0), mix=mix)
 
 
 def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted: bool) -> list[SavedSource | None]:
@@ -91,7 +118,8 @@ def _difference(source: Source, entry: SavedSource) -> str | None:
     if source.pin and entry.pin and (conflict := source.pin.conflict_with(entry.pin)):
         return conflict
     if source.fingerprint(entry.segments) == entry.fingerprint:
-        return None
+        is_same = not entry.contents or source.contents(entry.segments) == entry.contents
+        return None if is_same else "its files have the same names and sizes, but other contents"
     size = entry.track.stretches[-1].size
     return "its samples differ" if size == source.count else f"it had {size:,} samples, and now {source.count:,} others"
 

@@ -50,6 +50,8 @@ class SavedSource:
     form: str
     pin: Pin | None
     track: Track
+    contents: str = ""
+    """Empty for native data, and in the states of release 0.1."""
 
     @staticmethod
     def of(source: Source, track: Track) -> "SavedSource":
@@ -60,6 +62,7 @@ class SavedSource:
             form=source.form,
             pin=source.pin,
             track=track,
+            contents=source.contents(),
         )
 
     @property
@@ -146,7 +149,8 @@ def _source_to_json(source: SavedSource) -> dict[str, Any]:
     if not isinstance(drawn, int):
         offsets = (np.array(drawn) - min(drawn)).astype("<u4")
         drawn = [min(drawn), base64.b64encode(zlib.compress(offsets.tobytes(), 9)).decode()]
-    return {key: value for key, value in vars(source).items() if key != "track"} | vars(track) | {"drawn": drawn}
+    left_out = ("track",) if source.contents else ("track", "contents")
+    return {key: value for key, value in vars(source).items() if key not in left_out} | vars(track) | {"drawn": drawn}
 
 
 def _source_from_json(saved: dict[str, Any]) -> SavedSource:

@@ -1,78 +1,29 @@
 """Rewrite a dataset of any format that can be opened, in the native one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from headrace.datasets.tokens import TokensLoader
-from headrace.errors import HeadraceError, brief
+from headrace.errors import HeadraceError
 from headrace.formats.common.base import ForeignReader
+from headrace.formats.common.values import storable
 from headrace.formats.native.index import Index
 from headrace.formats.native.reader import NativeReader
-from headrace.formats.reader import Columns, Reader
+from headrace.formats.parquet.forms import list_columns
+from headrace.formats.parquet.reader import ParquetReader
+from headrace.formats.reader import Reader
+from headrace.formats.scan import Scan
 from headrace.prepare.inputs.overlap import OutputArea
 from headrace.prepare.optimize import Recipe, write_dataset
 from headrace.prepare.output.destination import Destination
-from headrace.prepare.readers.parquet import storable
 from headrace.prepare.running.team import Execution
 from headrace.storage.store import Store
-
-_BYTES_AT_ONCE = 8_000_000
-_MOST_SAMPLES_AT_ONCE = 4096
-
-
-@dataclass(frozen=True)
-class Stretches:
-    """A dataset's samples in stored order, a stretch at a time."""
-
-    reader: Reader
-    columns: Columns
-
-    @staticmethod
-    def of(reader: Reader, columns: Sequence[str] | None) -> "Stretches":
-        if not len(reader):
-            raise HeadraceError(f"The dataset at {reader.url} has no samples, so there is nothing to convert.")
-        if unknown := [name for name in columns or () if reader.fields is not None and name not in reader.fields]:
-            known = brief(list(reader.fields or ()))
-            raise HeadraceError(f"{reader.url} has no column {brief(unknown[0])}. Its columns are {known}.")
-        whole = reader.whole() if isinstance(reader, ForeignReader) else reader
-        return Stretches(whole, tuple(dict.fromkeys(columns)) if columns else None)
-
-    def spans(self) -> list[tuple[int, int]]:
-        """One for each large unit, so that no two workers unpack the same. Elsewhere, one for each read."""
-        edges = self.reader.unit_edges
-        count = len(self.reader)
-        return list(pairwise([*range(0, count, self._step), count] if edges is None else edges.tolist()))
-
-    def batches(self, span: tuple[int, int]) -> Iterator[list[Any]]:
-        for start in range(*span, step := self._step):
-            yield self._read(start, min(start + step, span[1]))
-
-    @property
-    def _step(self) -> int:
-        nbytes = sum(each.nbytes for each in self.reader.segments)
-        return min(max(_BYTES_AT_ONCE * len(self.reader) // max(nbytes, 1), 1), _MOST_SAMPLES_AT_ONCE)
-
-    def _read(self, start: int, stop: int) -> list[Any]:
-        try:
-            return self.reader.read(np.arange(start, stop), self.columns)
-        except HeadraceError:
-            raise
-        except Exception as error:
-            if stop - start > 1:
-                return [sample for number in range(start, stop) for sample in self._read(number, number + 1)]
-            raise HeadraceError(
-                f"Sample {start} of {self.reader.url} can't be decoded: {brief(error)}. "
-                "Mend it, or leave its field out with --columns."
-            ) from error
 
 
 @dataclass(frozen=True)
 class _Copy:
-    source: Stretches
+    source: Scan
 
     def __call__(self, span: tuple[int, int]) -> Iterator[Any]:
         for batch in self.source.batches(span):
@@ -80,7 +31,7 @@ class _Copy:
 
 
 def to_native(
-    source: Stretches,
+    source: Scan,
     output: Destination,
     execution: Execution,
     *,
@@ -93,7 +44,8 @@ def to_native(
         raise HeadraceError(f"{reader.url} is packed, and in the native format already. Copy its folder instead.")
     metadata = reader.index.metadata if isinstance(reader, NativeReader) else {}
     holds_tokens = "tokens" in metadata or (isinstance(reader, ForeignReader) and reader.holds_tokens)
-    kept = {key: metadata[key] for key in ("classes", "vocabulary") if key in metadata}
+    kept = {key: metadata[key] for key in ("classes", "vocabulary", "list_columns") if key in metadata}
+    kept |= list_columns(reader.forms(source.columns) if isinstance(reader, ParquetReader) else ())
     loader = TokensLoader() if holds_tokens else None
     recipe = Recipe.of(_Copy(source), chunk_bytes, None, compression, loader, own_reader=True, metadata=kept)
     return write_dataset(recipe, source.spans(), output, execution, mode, False)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError, brief
-from headrace.formats.common.images import encode_image, is_image
+from headrace.formats.common.images import image_file, is_image
 from headrace.formats.common.tensors import from_tensor, is_tensor
-from headrace.formats.parquet.cells import require_pyarrow
-from headrace.prepare.convert import Stretches
+from headrace.formats.parquet.arrow import require_pyarrow
+from headrace.formats.parquet.reader import ParquetReader
+from headrace.formats.scan import Scan
 from headrace.prepare.output.deleting import ExportFolder
 from headrace.storage.store import Store
 from headrace.system.progress import progress_bar
@@ -20,19 +21,22 @@ from headrace.system.progress import progress_bar
 _FILE_BYTES = 256_000_000
 _ROW_GROUP_BYTES = 4_000_000
 _IMAGE = {"_type": "Image"}
-_MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
-def to_parquet(source: Stretches, output: Store, *, compression: str | None, overwrite: bool) -> int:
+def to_parquet(source: Scan, output: Store, *, compression: str | None, overwrite: bool) -> int:
     """Returns the number of files. The data is read twice, since every file needs the types of all samples."""
     arrow = require_pyarrow(source.reader.url)
     if compression not in (None, "zstd", "gzip"):
         raise HeadraceError(f"For Parquet, --compression must be zstd or gzip, but is {brief(compression)}.")
     folder = ExportFolder(output, overwrite=overwrite)
-    return folder.replace_with(_files(arrow, source, _schema(arrow, source), compression or "snappy"))
+    if isinstance(source.reader, ParquetReader):  # Its columns are copied with their types, nulls and notes.
+        tables = source.reader.table.tables(source.columns, _ROW_GROUP_BYTES)
+    else:
+        tables = _tables(arrow, source, _schema(arrow, source))
+    return folder.replace_with(_files(arrow, source, tables, compression or "snappy"))
 
 
-def _schema(arrow: Any, source: Stretches) -> Any:
+def _schema(arrow: Any, source: Scan) -> Any:
     schema, features = arrow.schema([]), dict[str, Any]()
     for rows in _rows(source, "reading types", features):
         with _explained(arrow, source):
@@ -45,18 +49,26 @@ def _schema(arrow: Any, source: Stretches) -> Any:
     return schema.with_metadata({"huggingface": json.dumps({"info": {"features": features}})}) if features else schema
 
 
-def _files(arrow: Any, source: Stretches, schema: Any, compression: str) -> Iterator[bytes]:
-    writer = None
+def _tables(arrow: Any, source: Scan, schema: Any) -> Iterator[Any]:
     for rows in _rows(source, "writing", {}):
         with _explained(arrow, source):
-            if writer is None:
-                file = io.BytesIO()
-                writer = arrow.parquet.ParquetWriter(file, schema, compression=compression, write_page_checksum=True)
             table = arrow.table([arrow.array([row.get(each.name) for row in rows]) for each in schema], schema.names)
             try:
                 table = table.cast(schema)
             except arrow.ArrowException:  # Structs that lack a field, which older releases of pyarrow can't cast.
                 table = arrow.Table.from_pylist(rows, schema)
+        yield table
+
+
+def _files(arrow: Any, source: Scan, tables: Iterator[Any], compression: str) -> Iterator[bytes]:
+    writer = None
+    for table in tables:
+        with _explained(arrow, source):
+            if writer is None:
+                file = io.BytesIO()
+                writer = arrow.parquet.ParquetWriter(
+                    file, table.schema, compression=compression, write_page_checksum=True
+                )
             writer.write_table(table, max(_ROW_GROUP_BYTES * len(table) // max(table.nbytes, 1), 1))
         if file.tell() >= _FILE_BYTES:
             writer.close()
@@ -68,7 +80,7 @@ def _files(arrow: Any, source: Stretches, schema: Any, compression: str) -> Iter
 
 
 @contextmanager
-def _explained(arrow: Any, source: Stretches) -> Iterator[None]:
+def _explained(arrow: Any, source: Scan) -> Iterator[None]:
     try:
         yield
     except (arrow.ArrowException, OverflowError, TypeError, ValueError) as error:
@@ -78,7 +90,7 @@ def _explained(arrow: Any, source: Stretches) -> Iterator[None]:
         ) from error
 
 
-def _rows(source: Stretches, what: str, features: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
+def _rows(source: Scan, what: str, features: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
     with progress_bar(what, len(source.reader), "sample") as bar:
         for span in source.spans():
             for batch in source.batches(span):
@@ -104,17 +116,10 @@ def _plain(value: Any, feature: dict[str, Any]) -> Any:
         return items
     if is_image(value):
         feature.update(_IMAGE)
-        return {"bytes": _image_file(value), "path": ""}
+        return {"bytes": image_file(value), "path": ""}
     if is_tensor(value) and (dense := from_tensor(value)):
         # Arrow has no bfloat16 or float8, and float32 holds both exactly.
         value = dense[0] if dense[0].dtype.name == dense[1] else value.float().numpy()
     if isinstance(value, np.ndarray) and value.ndim != 1:
         return [_plain(row, {}) for row in value] if value.ndim else value[()]
     return value
-
-
-def _image_file(image: Any) -> bytes:
-    if not (content := encode_image(image)).startswith(b"\0"):  # The file that it came from, and not bare pixels.
-        return content
-    image.save(file := io.BytesIO(), "PNG" if image.mode in _MODES_OF_PNG else "TIFF")
-    return file.getvalue()

@@ -2,20 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from itertools import product
 from math import prod
+from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, brief
+from headrace.storage.locations import open_store
 from headrace.storage.store import FileInfo, MissingFileError, Store
+from headrace.storage.stores.local import LocalStore, explained
 from headrace.system.threads import in_parallel
 
 _DTYPE = re.compile(r"#(u?int(?:8|16|32|64))$")
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?\[]")
+_GLOB_PARTS = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]]*\]|.", re.DOTALL)
+_GLOB_MEANINGS = {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _MAX_NAMES = 1_000_000
 
 
@@ -32,18 +37,26 @@ class Place:
         dtype = None if os.path.exists(os.path.expanduser(text)) else _DTYPE.search(text)
         text = text[: dtype.start()] if dtype else text
         path, mark, query = text.partition("?") if re.match("https?://", text, re.IGNORECASE) else (text, "", "")
+        if re.search(r"\.[a-zA-Z]\w*::", path) and not os.path.exists(os.path.expanduser(path)):
+            raise HeadraceError(
+                "headrace does not join locations with '::'. List the shards in braces, as in folder/{a,b}.tar, or "
+                "join datasets with CombinedStreamingDataset."
+            )
         return Place(path, mark + query, dtype[1] if dtype else None)
 
     @property
     def location(self) -> str:
         return self.path + self.query
 
-    def as_pattern(self) -> tuple[str, str] | None:
-        """A folder, and the pattern of names in it."""
-        marks = [found.start() for each in (_WILDCARD, _BRACES) if (found := each.search(self.path, self._root_end))]
-        if not marks or os.path.exists(os.path.expanduser(self.path)):
-            return None
-        return self._cut(self.path.rfind("/", 0, min(marks)) + 1)
+    def as_pattern(self, options: Mapping[str, Any] | None) -> tuple[Store, str] | None:
+        """A folder, and the pattern of names in it. A part that exists, such as `[v2]`, is a name and no pattern."""
+        for part in re.compile("[^/]+").finditer(self.path, self._root_end):
+            if _WILDCARD.search(part[0]) or ("{" in part[0] and _BRACES.search(self.path, part.start())):
+                folder, pattern = self._cut(part.start())
+                store = open_store(folder, options)
+                if not _exists(store, pattern.partition("/")[0], options):
+                    return store, pattern
+        return None
 
     def as_file(self) -> tuple[str, str] | None:
         """The folder above, and the last part of the path."""
@@ -63,21 +76,64 @@ class Place:
         return (".", rest.removeprefix("local:")) if not start else (folder, rest)
 
 
-def matching(store: Store, pattern: str) -> list[FileInfo]:
-    """The files that a pattern names. A list of shards, such as `a-{00..15}.tar`, must be complete."""
-    names = _expanded(pattern)
-    if _WILDCARD.search(pattern):
-        patterns = [name.split("/") for name in names]
-        files = visible(store.list(recursive="/" in pattern or "**" in pattern))
-        return [file for file in files if any(_matches(file.name.split("/"), each) for each in patterns)]
-    found = in_parallel(store.stat, names)
-    if None in found:
-        raise MissingFileError(f"{store.url_of(names[found.index(None)])} does not exist. Check the list of shards.")
-    return [file for file in found if file]
+def files_in(store: Store, pattern: str = "**/*", *, with_sizes: bool = True) -> Iterator[FileInfo]:
+    """The files that a pattern names, in no order. A list of shards, such as `a-{00..15}.tar`, must be complete.
+
+    As in a shell, hidden files are left out unless the pattern has a part that starts with a dot. Local files have a
+    size and a version only `with_sizes`, which is slow for millions.
+    """
+    if _BRACES.search(pattern) and not _WILDCARD.search(pattern):
+        names = _expanded(pattern)
+        for name, found in zip(names, in_parallel(store.stat, names), strict=True):
+            if found is None:
+                raise MissingFileError(f"{store.url_of(name)} does not exist. Check the list of shards.")
+            yield found
+        return
+    matches, hidden_too, recursive = matcher(pattern), "/." in f"/{pattern}", "/" in pattern or "**" in pattern
+    if isinstance(store, LocalStore):
+        for name in filter(matches, _walk(store.root, recursive=recursive, hidden_too=hidden_too)):
+            # A broken link fails later, by its name.
+            yield (store.stat(name) if with_sizes else None) or FileInfo(name, 0, "")
+    else:
+        yield from (file for file in store.list(recursive=recursive) if matches(file.name))
 
 
-def visible(files: Iterator[FileInfo]) -> Iterator[FileInfo]:
-    return (file for file in files if "/." not in f"/{file.name}" and not file.name.startswith("__MACOSX/"))
+def matcher(pattern: str) -> Callable[[str], object]:
+    def translated(part: str) -> str:
+        if part.startswith("[") and len(part) > 1:  # One of its characters, or a name that has the brackets.
+            return f"(?:{re.escape(part)}|[" + re.sub(r"^!", "^", re.sub(r"[\\\[&~|^]", r"\\\g<0>", part[1:])) + ")"
+        return _GLOB_MEANINGS.get(part) or re.escape(part)
+
+    choices = "|".join("".join(map(translated, _GLOB_PARTS.findall(each))) for each in _expanded(pattern))
+    hidden = "" if "/." in f"/{pattern}" else r"(?!(?:.*/)?\.)"
+    try:
+        return re.compile(f"{hidden}(?:{choices})(?<!/)", re.DOTALL).fullmatch
+    except re.error:
+        raise HeadraceError(f'A pattern must be a glob such as "**/*.jpg", but is {brief(pattern)}.') from None
+
+
+def _exists(store: Store, name: str, options: Mapping[str, Any] | None) -> bool:
+    if isinstance(store, LocalStore):
+        return os.path.exists(store.root / name)
+    if re.search(r"[*?{]", name) or store.url.startswith("http"):
+        return False
+    return bool(store.stat(name) or next(iter(open_store(store.url_of(name), options).list()), None))
+
+
+def _walk(root: Path, *, recursive: bool, hidden_too: bool) -> Iterator[str]:
+    """Follows links, as subsets of a corpus are often made of them. What can't be read is an error, not a gap."""
+    folders: list[tuple[str, tuple[str, ...]]] = [("", ())] if root.is_dir() else []
+    while folders:
+        prefix, above = folders.pop()
+        if (real := os.path.realpath(root / prefix)) in above:
+            continue
+        with explained("read", root / prefix), os.scandir(root / prefix) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    if entry.is_file() or not os.path.exists(entry):
+                        yield prefix + entry.name
+                elif recursive and (hidden_too or not entry.name.startswith(".")) and entry.name != "lost+found":
+                    folders.append((f"{prefix}{entry.name}/", (*above, real)))
 
 
 def _expanded(pattern: str) -> list[str]:
@@ -92,11 +148,3 @@ def _expanded(pattern: str) -> list[str]:
         raise HeadraceError(f"A list of shards in braces must name 1 to {_MAX_NAMES:,} files. Use a glob with *.")
     rows = product(*choices)
     return list(dict.fromkeys("".join(str(a).zfill(b) for a, b in zip(row, widths, strict=True)) for row in rows))
-
-
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    if not parts or not pattern:
-        return not parts and not pattern
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern) or len(pattern) == 1
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     from headrace.formats.opening import open_reader
     from headrace.formats.reader import ReadOptions
-    from headrace.prepare.convert import Stretches, check_apart, to_native
+    from headrace.formats.scan import Scan
+    from headrace.prepare.convert import check_apart, to_native
     from headrace.prepare.export import to_parquet
     from headrace.prepare.optimize import describe_contents
     from headrace.prepare.output.destination import Destination
@@ -51,7 +52,7 @@ def _run(arguments: argparse.Namespace) -> None:
     output = Destination.open(arguments.output, options)
     reader = open_reader(arguments.source, ReadOptions(allow_pickle=arguments.allow_pickle, storage_options=options))
     check_apart(reader, output.store, options)
-    source = Stretches.of(reader, arguments.columns and arguments.columns.split(","))
+    source = Scan.of(reader, arguments.columns and arguments.columns.split(","))
     if arguments.to == "parquet":
         files = to_parquet(source, output.store, compression=arguments.compression, overwrite=bool(arguments.mode))
         print(f"{output.store.url} holds {len(source.reader):,} rows in {files:,} Parquet file{'s' * (files > 1)}.")

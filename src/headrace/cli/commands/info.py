@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from headrace.cli.commands.reading import DATASET_HELP, add_reading_arguments, format_of, read_options
+from headrace.cli.commands.reading import DATASET_HELP, add_reading_arguments, read_options
 from headrace.cli.display.terminal import print_json, print_table, size_text
 from headrace.errors import HeadraceError, brief, warn
 
@@ -24,6 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     from headrace.formats.common.base import ForeignReader
     from headrace.formats.native.reader import NativeReader
     from headrace.formats.opening import open_reader
+    from headrace.formats.verify import format_of
 
     reader = open_reader(arguments.dataset, read_options(arguments))
     # Every format gives every key, so that a script needs no special cases.

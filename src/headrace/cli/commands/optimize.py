@@ -9,6 +9,7 @@ import io
 import json
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 from headrace.cli.display.terminal import plain
@@ -18,11 +19,9 @@ _FORMATS = ("jsonl", "csv", "parquet", "text", "images")
 _APPLIES_TO = {
     "tokenizer": ("jsonl", "csv", "parquet", "text"),
     "encoding": ("jsonl", "csv", "text"),
-    "delimiter": ("csv",),
-    "column_type": ("csv",),
+    **dict.fromkeys(["delimiter", "quoting", "column_names", "column_type"], ("csv",)),
     "by_line": ("text",),
-    "classes_from": ("images",),
-    "seed": ("images",),
+    **dict.fromkeys(["classes_from", "keep_mode", "seed"], ("images",)),
 }
 _NEED_A_TOKENIZER = ("text_field", "end_token", "pack")
 
@@ -35,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=_FORMATS, help="by default, the files' names tell; csv covers TSV")
     add("--encoding", help="of text without a byte order mark (default: utf-8)")
     add("--delimiter", help="between a table's cells; by default, the header tells")
+    add("--quoting", choices=("csv", "none"), help="whether quotes enclose a table's cells, or are part of the text")
+    add("--column-names", metavar="A,B", help="for a table whose first line is data")
     add("--column-type", action="append", metavar="NAME=int|float", help="read a table's column as numbers, not text")
     add("--by-line", action="store_true", default=None, help="a sample for each line of a text file, not one in all")
 
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("images").add_argument
     add("--classes-from", metavar="DATASET", help="number the classes as this dataset does")
+    add("--keep-mode", action="store_true", default=None, help="keep grey, 16-bit and other modes (default: RGB)")
     add("--seed", type=int, help="of the order in which the images are stored (default: 42)")
 
     add = parser.add_argument_group("writing").add_argument
@@ -71,17 +73,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from headrace.datasets.tokens import TokensLoader
+    from headrace.formats.finding import kind_of
+    from headrace.prepare.inputs.finding import find_files
     from headrace.prepare.inputs.given import Inputs
     from headrace.prepare.optimize import Recipe, describe_contents, write_dataset
     from headrace.prepare.output.destination import Destination
-    from headrace.prepare.readers.finding import find_files, format_of
-    from headrace.prepare.readers.images import image_sample, labelled_images
     from headrace.prepare.running.team import Execution
+    from headrace.prepare.stages.decoding import image_sample, labelled_images
 
     options = parse_storage_options(arguments.storage_options)
     execution = Execution(num_workers=arguments.num_workers, executor=arguments.executor, on_error=arguments.on_error)
     output = Destination.open(arguments.output, options)
-    if format_of(arguments.output):  # A shell's glob without an output after it.
+    if kind_of(arguments.output) in _FORMATS:  # A shell's glob without an output after it.
         raise HeadraceError(f"The last argument must be the output folder, but {brief(output.store.url)} names a file.")
     files = find_files(arguments.inputs, arguments.format, options)
     _check_flags(arguments, {each.format for each in files})
@@ -92,11 +95,11 @@ def _run(arguments: argparse.Namespace) -> None:
     if files[0].format == "images":
         classes = _classes_of(arguments.classes_from, options) if arguments.classes_from else None
         inputs, metadata["classes"] = labelled_images(files, classes, 42 if arguments.seed is None else arguments.seed)
-        fn = image_sample
+        fn = partial(image_sample, keep_mode=bool(arguments.keep_mode))
         log.info(f"{len(files):,} images in {len(metadata['classes']):,} classes: {brief(metadata['classes'])}")
     else:
         fn = _row_reader(arguments)
-        inputs = fn.inputs(files)
+        inputs, metadata = fn.inputs(files)
         if fn.tokenizer:
             metadata["vocabulary"] = _vocabulary_digest(fn.tokenizer.definition)
     packing = None if arguments.pack is None else "best_fit"
@@ -109,14 +112,16 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _row_reader(arguments: argparse.Namespace) -> Any:
-    from headrace.prepare.readers.rows import RowReader
-    from headrace.prepare.readers.tables import COLUMN_TYPES
-    from headrace.prepare.readers.tokenizing import Tokenizer
+    from headrace.formats.csv import COLUMN_TYPES, CsvOptions
+    from headrace.prepare.stages.decoding import RowReader
+    from headrace.prepare.stages.tokenizing import Tokenizer
 
     try:
-        io.TextIOWrapper(io.BytesIO(), encoding := arguments.encoding or "utf-8")
+        io.TextIOWrapper(io.BytesIO(), arguments.encoding or "utf-8")
     except LookupError:
-        raise HeadraceError(f"--encoding {brief(encoding)} is unknown. Try utf-8, cp1252 or utf-16-le.") from None
+        raise HeadraceError(
+            f"--encoding {brief(arguments.encoding)} is unknown. Try utf-8, cp1252 or utf-16-le."
+        ) from None
     delimiter = {"\\t": "\t", "tab": "\t"}.get(arguments.delimiter, arguments.delimiter)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise HeadraceError(f"--delimiter must be one character other than a quote, or tab, but is {brief(delimiter)}.")
@@ -126,9 +131,9 @@ def _row_reader(arguments: argparse.Namespace) -> Any:
     tokenizer = None
     if arguments.tokenizer:
         tokenizer = Tokenizer.load(arguments.tokenizer, arguments.text_field or "text", arguments.end_token)
-    return RowReader(
-        encoding=encoding, delimiter=delimiter, column_types=types, by_line=bool(arguments.by_line), tokenizer=tokenizer
-    )
+    names = arguments.column_names and arguments.column_names.split(",")
+    csv = CsvOptions(delimiter=delimiter, quoting=arguments.quoting, names=names, types=types)
+    return RowReader(encoding=arguments.encoding, csv=csv, by_line=bool(arguments.by_line), tokenizer=tokenizer)
 
 
 def _vocabulary_digest(definition: str) -> str:

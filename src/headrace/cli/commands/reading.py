@@ -14,12 +14,11 @@ from headrace.arguments import byte_size
 from headrace.cli.commands.optimize import parse_storage_options
 
 if TYPE_CHECKING:
-    from headrace.formats.reader import Reader, ReadOptions
+    from headrace.formats.reader import ReadOptions
 
 DATASET_HELP = "a folder, a file or a quoted glob, or its URL"
 
 _PATIENCE_SECONDS = 30
-_FORMAT_NAMES = {"Native": "headrace", "Mds": "MDS", "Flat": "flat arrays"}
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +50,7 @@ def read_options(arguments: argparse.Namespace) -> "ReadOptions":
     limit = arguments.max_cache_size
     return ReadOptions(
         allow_pickle=arguments.allow_pickle,
+        any_splits=True,
         cache_dir=arguments.cache_dir,
         max_cache_size=None if limit is None else byte_size("--max-cache-size", limit),
         storage_options=parse_storage_options(arguments.storage_options),
@@ -87,8 +87,3 @@ def _wait_for_downloads(earlier: set[threading.Thread]) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while busy() and time.monotonic() < deadline:
         time.sleep(0.01)
-
-
-def format_of(reader: "Reader") -> str:
-    name = type(reader).__name__.removesuffix("Reader")
-    return _FORMAT_NAMES.get(name, name)

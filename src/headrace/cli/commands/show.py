@@ -84,7 +84,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 def _decoder(name: str | None) -> "Decode | None":
     if name is None:
         return None
-    from headrace.prepare.readers.tokenizing import Tokenizer
+    from headrace.prepare.stages.tokenizing import Tokenizer
 
     return Tokenizer.load(name, "", None).decode
 

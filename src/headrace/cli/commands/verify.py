@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from headrace.cli.commands.checking import Findings, check_dataset
+    from headrace.formats.verify import Findings, check_dataset
 
     def announce(problem: str) -> None:
         if not arguments.json:

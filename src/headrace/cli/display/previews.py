@@ -96,7 +96,7 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [as_json(each) for each in value]
     if (array := _array_of(value)) is not None:
-        return as_json(array.tolist())
+        return as_json((array.astype(str) if array.dtype.kind in "Mm" else array).tolist())
     if isinstance(value, bytes | bytearray):
         return {"base64": base64.b64encode(value).decode()}
     if is_image(value):

@@ -15,12 +15,16 @@ MAX_DEPTH = 64
 _MAX_COUNT = 1 << 40
 
 
+class BadFileError(HeadraceError):
+    """A row or a file makes no sense. The message says why, and whoever reports it adds the file and the row."""
+
+
 def damaged(url: str, how: str) -> HeadraceError:
     return DamagedFileError(f"{url} is damaged: {how}. Restore it from a copy.")
 
 
 def too_large(url: str) -> HeadraceError:
-    return HeadraceError(
+    return BadFileError(
         f"{url} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes in one piece, which is the limit. "
         "Write it again in smaller shards or row groups."
     )

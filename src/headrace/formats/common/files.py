@@ -38,6 +38,12 @@ class File:
             f"{store.url_of(names[0])} is listed in the dataset's index, but does not exist. Copy the missing file too."
         )
 
+    @staticmethod
+    def named(store: Store, cache: Cache, name: str) -> "File":
+        if (info := store.stat(name)) is None:
+            raise MissingFileError(f"{store.url_of(name)} does not exist. Restore it, or remove the link to it.")
+        return File(store, cache, info)
+
     @property
     def name(self) -> str:
         return self.info.name
@@ -55,7 +61,7 @@ class File:
         return self.store.fast_path(self.name) is not None
 
     def key(self, what: str) -> str:
-        return f"foreign-1 {what} {self.size} {self.info.version} {self.url}"
+        return f"foreign-2 {what} {self.size} {self.info.version} {self.url}"
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """Exactly this range."""
@@ -146,17 +152,25 @@ class Window(io.RawIOBase):
         self._place = max(offset + (self._start, self._place, self._stop)[whence], self._start)
         return self._place - self._start
 
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def hold(self, start: int, stop: int) -> None:
+        self._held, self._held_at = self._read(start, stop), start
+
     def read(self, size: int = -1) -> bytes:
         start, stop = self._place, self._stop if size < 0 else min(self._place + size, self._stop)
         if start >= stop:
             return b""
         if not self._held_at <= start <= stop <= self._held_at + len(self._held):
-            self._held, self._held_at = self._read(start, min(max(stop, start + self.ahead), self._stop)), start
+            self.hold(start, min(max(stop, start + self.ahead), self._stop))
         self._place = stop
         return self._held[start - self._held_at : stop - self._held_at]
 
 
-def scan(items: Sequence[Any], look: Callable[[Any], T], what: str) -> list[T]:
+def survey(items: Sequence[Any], look: Callable[[Any], T], what: str) -> list[T]:
     """`look` at many files at a time, showing progress if that takes a while."""
     # The ranks of a node start at different files, so that they share the work instead of waiting for each other.
     first = os.getpid() * 7919 % max(len(items), 1)

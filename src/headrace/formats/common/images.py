@@ -10,7 +10,22 @@ from typing import Any
 
 from headrace.errors import HeadraceError
 
-_KEPT_AS_THEY_CAME = ("JPEG", "PNG", "WEBP")
+_SUFFIXES = {
+    "JPEG": "jpg jpeg jpe jfif",
+    "PNG": "png",
+    "WEBP": "webp",
+    "GIF": "gif",
+    "BMP": "bmp",
+    "TIFF": "tif tiff",
+    "PPM": "ppm pgm pbm",
+    "AVIF": "avif",
+}
+PICTURE_SUFFIXES = " ".join(_SUFFIXES.values()).split()
+KEPT_AS_THEY_CAME = ("JPEG", "MPO", "PNG", "WEBP")
+"""Cameras' JPEGs are often MPO."""
+
+_MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_ORIENTATION = 0x0112
 _JPEG_MAGIC = b"\xff\xd8\xff"
 _PIXELS_MAGIC = b"\0PIX"
 _PIXELS_HEAD = struct.Struct("<4sI")
@@ -29,6 +44,30 @@ def require_pillow() -> Any:
     return Image
 
 
+def open_image(data: memoryview | bytes) -> Any:
+    """As from `Image.open`: it is decoded when its pixels are first used."""
+    pillow = require_pillow()
+    pillow.init()
+    # Naming the formats keeps stored bytes away from Pillow's plugins that run other programs.
+    return pillow.open(io.BytesIO(data), formats=[name for name in _SUFFIXES if name in pillow.OPEN])
+
+
+def upright(image: Any) -> Any:
+    """Turned as its EXIF orientation says."""
+    from PIL import ImageOps
+
+    return image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
+
+
+def image_file(image: Any) -> bytes:
+    """A file that any tool opens: the one that the image came from, or else a PNG or TIFF."""
+    if (original := _original_file(image)) is not None:
+        return original
+    exif = {"exif": _exif(_orientation(image))} if _orientation(image) != 1 else {}
+    image.save(file := io.BytesIO(), "PNG" if image.mode in _MODES_OF_PNG else "TIFF", compress_level=1, **exif)
+    return file.getvalue()
+
+
 def encode_image(image: Any) -> bytes:
     """The file that the image came from, if it is unchanged since. Otherwise its pixels."""
     if (file := _original_file(image)) is not None:
@@ -43,19 +82,19 @@ def encode_image(image: Any) -> bytes:
             "palette": palette_mode and [image.getpalette(palette_mode), palette_mode],
             "transparency": transparency.hex() if isinstance(transparency, bytes) else transparency,
         }
+        | ({"orientation": _orientation(image)} if _orientation(image) != 1 else {})
     ).encode()
     return _PIXELS_HEAD.pack(_PIXELS_MAGIC, len(head)) + head + pixels
 
 
 def decode_image(data: bytes) -> Any:
-    """A stored file comes back as from `Image.open`: it is decoded when its pixels are first used."""
-    pillow = require_pillow()
     if not data.startswith(_PIXELS_MAGIC):
-        # Naming the formats keeps stored bytes away from Pillow's plugins that run other programs.
-        return pillow.open(io.BytesIO(data), formats=_KEPT_AS_THEY_CAME)
+        return open_image(data)
     pixels_at = _PIXELS_HEAD.size + _PIXELS_HEAD.unpack_from(data)[1]
     head = json.loads(data[_PIXELS_HEAD.size : pixels_at])
-    image = pillow.frombytes(head["mode"], tuple(head["size"]), data[pixels_at:])
+    image = require_pillow().frombytes(head["mode"], tuple(head["size"]), data[pixels_at:])
+    if "orientation" in head:
+        image.info["exif"] = _exif(head["orientation"])
     if head["palette"]:
         image.putpalette(*head["palette"])
     if isinstance(transparency := head["transparency"], str):
@@ -65,8 +104,18 @@ def decode_image(data: bytes) -> Any:
     return image
 
 
+def _orientation(image: Any) -> Any:
+    return image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
+
+
+def _exif(orientation: int) -> bytes:
+    exif = require_pillow().Exif()
+    exif[_ORIENTATION] = orientation
+    return bytes(exif.tobytes())
+
+
 def _original_file(image: Any) -> bytes | None:
-    if image.format not in (*_KEPT_AS_THEY_CAME, "MPO") or image.tell() != 0:  # Cameras' JPEGs are often MPO.
+    if image.format not in KEPT_AS_THEY_CAME or image.tell() != 0:
         return None
     with suppress(OSError, ValueError):
         file = _bytes_behind(image)

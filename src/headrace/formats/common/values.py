@@ -1,25 +1,26 @@
 """From the bytes of one stored value to the value. A failure here is the sample's fault, not the file's."""
 
-import io
+import datetime
 import json
 import pickle
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, brief
-from headrace.formats.common.images import require_pillow
+from headrace.formats.common.images import open_image, require_pillow
 
 Decode = Callable[[memoryview], Any]
 
-# Naming the formats keeps stored bytes away from Pillow's plugins that run other programs.
-_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_PLAIN_TYPES = frozenset({str, int, float, bool, bytes, np.ndarray})
 _RAW_IMAGE_HEAD = struct.Struct("<III")
 
 
@@ -55,11 +56,6 @@ def array_view(dtype: np.dtype[Any], shape: tuple[int, ...], data: memoryview) -
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def image_file(data: memoryview | bytes) -> Any:
-    """As from `Image.open`: it is decoded when its pixels are first used."""
-    return require_pillow().open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-
-
 def raw_image(data: memoryview) -> Any:
     width, height, mode_bytes = _RAW_IMAGE_HEAD.unpack_from(data)
     mode, pixels = text(data[_RAW_IMAGE_HEAD.size :][:mode_bytes]), data[_RAW_IMAGE_HEAD.size + mode_bytes :]
@@ -78,6 +74,19 @@ def listed(decode: Decode, unused_bytes: int, data: memoryview) -> list[Any]:
     return [decode(data[start:stop]) for start, stop in pairwise(edges)]
 
 
+def storable(value: Any) -> Any:
+    """A sample as the native format can hold it: decimals, UUIDs and Python's own dates become text."""
+    if isinstance(value, dict):
+        return {key: each if type(each) in _PLAIN_TYPES else storable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(storable, value))
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    return str(value) if isinstance(value, Decimal | UUID) else value
+
+
 def pickled(url: str, name: object, allowed: bool) -> Field:
     return Field("pickle", pickle.loads if allowed else partial(_refuse_pickle, url, name))
 
@@ -90,8 +99,8 @@ def pickle_refused(url: str, name: object) -> HeadraceError:
 
 
 TEXT, BYTES, JSON = Field("str", text), Field("bytes", bytes), Field("json", from_json)
-IMAGE_FILE, RAW_IMAGE = Field("image", image_file), Field("image", raw_image)
-IMAGE_FILES = Field("list", partial(listed, image_file, 0))
+IMAGE_FILE, RAW_IMAGE = Field("image", open_image), Field("image", raw_image)
+IMAGE_FILES = Field("list", partial(listed, open_image, 0))
 
 
 def _item(view: Callable[[memoryview], NDArray[Any]], data: memoryview) -> Any:

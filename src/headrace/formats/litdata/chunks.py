@@ -20,7 +20,8 @@ from headrace.errors import HeadraceError
 from headrace.formats.common.decompression import ZSTD_MAGIC, unpack, unpacking
 from headrace.formats.common.faults import MAX_UNPACKED_BYTES, damaged, parsing, too_large
 from headrace.formats.common.files import Derived, File, Stored, Window
-from headrace.formats.parquet.cells import Cells, require_pyarrow
+from headrace.formats.parquet.arrow import require_pyarrow
+from headrace.formats.parquet.rows import PackedRows, pack_as_python
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
@@ -74,8 +75,9 @@ class Chunk(Blob):
         assert isinstance(self._content, _Framed)
         return self._content.spans(numbers)
 
-    def open_rows(self, first: int, stop: int) -> Cells:
-        return Cells(self.file, f"arrow rows {first}-{stop} of {self.listed.count}", partial(self._table, first, stop))
+    def open_rows(self, first: int, stop: int) -> PackedRows:
+        produce = partial(pack_as_python, self.url, partial(self._table, first, stop))
+        return PackedRows(self.file, f"arrow rows {first}-{stop} of {self.listed.count}", produce)
 
     def _table(self, first: int, stop: int) -> Any:
         arrow, count = require_pyarrow(self.url), self.listed.count
@@ -161,7 +163,7 @@ def open_chunk(store: Store, cache: Cache, listed: Listed, itemsize: int, *, is_
         return Chunk(file, listed, _Framed(file, listed.count, head))
     content: Blob = Stored(file)
     if head.startswith(ZSTD_MAGIC):
-        with unpacking(file.url, "zstd", io.BytesIO(file.head(_PEEK_BYTES))) as stream:
+        with unpacking(file.url, "zstd", io.BytesIO(file.head(_PEEK_BYTES)), whole=False) as stream:
             size, head = zstandard.frame_content_size(head), stream.read(len(head))
         if size < 0:
             size = int(file.derive("unpacked size", lambda: b"%d" % len(unpack(file.url, "zstd", file.read()))))

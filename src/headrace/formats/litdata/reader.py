@@ -1,6 +1,6 @@
 """Samples and blocks of a LitData dataset, a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,15 +11,15 @@ from headrace.errors import HeadraceError, brief
 from headrace.formats.common.base import ForeignReader, by_group, distinct, edges_of, locate, numbers_at, pieces_of
 from headrace.formats.common.decompression import ZSTD_MAGIC, unpack
 from headrace.formats.common.faults import checked_count, checked_name, damaged, parsing
-from headrace.formats.common.files import File, scan
+from headrace.formats.common.files import File, survey
 from headrace.formats.common.look_ahead import LookAhead, Spans
 from headrace.formats.common.records import OFFSET_BYTES, VARIABLE, Records, spans
 from headrace.formats.common.tensors import TENSOR_DTYPES
 from headrace.formats.litdata.chunks import ARROW_BATCH_ROWS, Chunk, Listed, open_chunk
 from headrace.formats.litdata.leaves import bare_dtype, field_of
 from headrace.formats.litdata.nesting import Branch, leaf_names, parse_spec, samples_of, selected, stack_of
-from headrace.formats.parquet.cells import Cells, read_rows
 from headrace.formats.parquet.reader import ParquetReader
+from headrace.formats.parquet.rows import PackedRows, read_as_python
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams
 from headrace.order import Ints
@@ -52,7 +52,7 @@ def open_litdata(store: Store, cache: Cache, index: Any, *, allow_pickle: bool) 
         if loader != "ParquetLoader":
             return LitDataReader(store, cache, index["chunks"], config, allow_pickle=allow_pickle)
         names = [checked_name(url, each["filename"]) for each in index["chunks"]]
-    return ParquetReader(store.url, scan(names, partial(File.listed_in_index, store, cache), "finding files"))
+    return ParquetReader(store.url, survey(names, partial(File.listed_in_index, store, cache), "finding files"))
 
 
 class LitDataReader(ForeignReader):
@@ -95,6 +95,7 @@ class LitDataReader(ForeignReader):
         part_opener = partial(_open_part, opener, self._edges, self._part_edges)
         self._parts = RangeReader(len(self._part_edges) - 1, part_opener, cache)
         self._look_ahead = LookAhead(self._ranges, self._ranges)
+        self._probed = None if config.get("compression") else self._ranges
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         chunks, numbers = self._locate(ids)
@@ -102,7 +103,7 @@ class LitDataReader(ForeignReader):
 
         def read_alike(layout: int, places: Ints) -> list[Any]:
             if layout == _ARROW:
-                return read_rows(self._parts, *locate(self._part_edges, ids[places]), columns, hints)
+                return read_as_python(self._parts, *locate(self._part_edges, ids[places]), columns, hints)
             records = self._records(layout, chunks[places], numbers[places], hints)
             return samples_of(root, lambda leaf: records.values(leaf, self._leaves[leaf]), len(places))
 
@@ -212,10 +213,9 @@ def _open_chunk(store: Store, cache: Cache, chunks: Sequence[Listed], itemsize: 
     return open_chunk(store, cache, chunks[number], itemsize, is_bare=bare)
 
 
-def _open_part(opener: Any, edges: Ints, part_edges: Ints, number: int) -> Cells:
+def _open_part(opener: Callable[[int], Chunk], edges: Ints, part_edges: Ints, number: int) -> PackedRows:
     (chunk,), (first,) = locate(edges, part_edges[[number]])
-    cells: Cells = opener(int(chunk)).open_rows(int(first), int(first + part_edges[number + 1] - part_edges[number]))
-    return cells
+    return opener(int(chunk)).open_rows(int(first), int(first + part_edges[number + 1] - part_edges[number]))
 
 
 def _framed_spans(ranges: RangeReader[Chunk], chunks: Ints, numbers: Ints) -> Ints:

@@ -71,6 +71,10 @@ class _Shard:
     codec: str
 
     @property
+    def contents(self) -> str:
+        return f"{self.raw.hash} {self.packed and self.packed.size}" if self.is_one_unit else ""
+
+    @property
     def is_one_unit(self) -> bool:
         """A hash vouches only for the whole file."""
         return bool(self.packed or self.raw.hash)
@@ -100,7 +104,7 @@ class MdsReader(ForeignReader):
                     if numbers.setdefault(key, len(numbers)) == len(self._schemas):
                         self._schemas.append(_schema(store.url, key, allow_pickle))
                     shards.append(_shard(url, name[: name.rfind("/") + 1], entry, numbers[key]))
-        segments = [Segment(each.count, each.raw.size, each.raw.name) for each in shards]
+        segments = [Segment(each.count, each.raw.size, each.raw.name, each.contents) for each in shards]
         super().__init__(store.url, segments, (each.count for each in shards))
         self.fields = {name: [field.type_name] for each in self._schemas for name, (_, field) in each.fields.items()}
         self.unit_edges = distinct(self._edges) if any(each.is_one_unit for each in shards) else None
@@ -110,6 +114,7 @@ class MdsReader(ForeignReader):
         self._counts = np.diff(self._edges)
         self._schema_numbers = np.array([each.schema for each in shards], np.int64)
         self._ranges = RangeReader(len(shards), partial(_open_shard, store, cache, shards), cache)
+        self._probed = self._ranges if shards and not shards[0].is_one_unit else None
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         shards, numbers = self._locate(ids)

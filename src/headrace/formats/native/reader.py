@@ -1,5 +1,6 @@
 """Samples of a native dataset, a batch at a time."""
 
+from collections.abc import Container
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,7 +12,7 @@ from headrace.formats.native.bodies import ChunkBodies
 from headrace.formats.native.index import INDEX_NAME, PADDING_BIT, Index
 from headrace.formats.native.layouts import Layout, layout_hashes, parse_layout
 from headrace.formats.native.tokens import TokenEncoding, as_sample
-from headrace.formats.reader import Columns, Reader, ReadOptions
+from headrace.formats.reader import Columns, ListCell, Reader, ReadOptions
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.store import Store
@@ -30,6 +31,7 @@ class NativeReader(Reader):
         self._bodies = ChunkBodies(store, index.chunks, options)
         self._layouts: dict[int, Layout] = {}
         self.store = store
+        self._list_columns = index.metadata.get("list_columns", ())
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         chunks, starts, stops = self._locate(ids, hints)
@@ -44,6 +46,8 @@ class NativeReader(Reader):
         return samples
 
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
+        if any(columns is None or name in columns for name in self._list_columns):
+            return None
         chunks, starts, stops = self._locate(ids, hints)
         (encoding, _), *others = self._bodies.by_encoding(chunks)
         sizes = stops - starts
@@ -98,7 +102,7 @@ class NativeReader(Reader):
             layout = self._layout(layout_hash, int(chunks[first]), content[starts[first] : stops[first]])
             decoded = layout.decode(content.data, starts[places].tolist(), columns)
             for place, sample in zip(places, decoded, strict=True):
-                samples[place] = sample
+                samples[place] = _with_list_cells(sample, self._list_columns) if self._list_columns else sample
         return samples
 
     def _layout(self, layout_hash: int, chunk: int, record: Bytes) -> Layout:
@@ -111,3 +115,10 @@ class NativeReader(Reader):
             listed[layout_hash] = parse_layout(record[-4 - text_bytes : -4].tobytes().decode())
         self._layouts = listed if len(self._layouts) > _MAX_KNOWN_LAYOUTS else self._layouts | listed
         return listed[layout_hash]
+
+
+def _with_list_cells(value: Any, names: Container[str]) -> Any:
+    """A table's row as it was before it was stored."""
+    if type(value) is not dict:
+        return ListCell(value) if type(value) is list else value
+    return {key: _with_list_cells(each, each) if key in names else each for key, each in value.items()}

@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError, brief
 from headrace.formats.common.images import encode_image, is_image
 from headrace.formats.common.tensors import from_tensor, is_tensor
 from headrace.formats.native.layouts import Layout, Shape, layout_of
+from headrace.formats.reader import ListCell
 
 RECORDS = "records"
 MAX_DEPTH = 64
@@ -68,8 +69,8 @@ class _Encoder:
             return "dict", self._children(value.items(), depth), tuple(value)
         if kind is tuple:
             return "tuple", self._children(enumerate(value), depth)
-        if kind is list:
-            return self._list(value, depth)
+        if kind is list or kind is ListCell:
+            return self._list(value if kind is list else list(value), depth)
         return self._rarer(value)
 
     def _rarer(self, value: Any) -> Shape:

@@ -1,10 +1,14 @@
-"""Tokens that lie end to end in several streams, read as blocks. Each stream is cut on its own.
+"""Tokens that lie end to end in several streams, read as blocks. Each segment is cut on its own.
 
-stream 0   | block 0 | block 1 | block 2 |unused|
-stream 1   | block 3 | block 4 |unused|
+A segment is one stream, or in Parquet one for each row group:
+
+    segment 0   |    stream 0   |      stream 1      |
+                | block 0 | block 1 | block 2 |unused|
+    segment 1   |         stream 2         |
+                | block 3 | block 4 |unused|
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +19,7 @@ from headrace.errors import HeadraceError
 from headrace.formats.common.base import ForeignReader, distinct, edges_of, pieces_of
 from headrace.formats.common.boundaries import document_marks, with_marks
 from headrace.formats.common.tensors import to_tensor
-from headrace.formats.reader import Columns, Reader
+from headrace.formats.reader import Columns
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader, spread
@@ -47,18 +51,22 @@ class Streams:
     """The tokens in each stream."""
     columns: Mapping[str | None, tuple[np.dtype[Any], Ints]]
     """Each column's dtype, and the byte at which it starts in each stream. Bare tokens have the key None."""
-    per_segment: Sequence[int] | None = None
-    """How many streams each segment has, if not one."""
+    segment_edges: Ints | None = None
+    """The stream with which each segment starts, and then their count. By default, each is a segment."""
     as_tensors: bool = False
     in_units: bool = False
     documents: Documents | None = None
 
 
 class Blocks(ForeignReader):
-    def __init__(self, source: Reader, streams: Streams, block_size: int, *, boundaries: bool) -> None:
-        if (longest := int(streams.counts.max(initial=0))) < block_size:
+    def __init__(self, source: ForeignReader, streams: Streams, block_size: int, *, boundaries: bool) -> None:
+        segment_edges = np.arange(len(streams.counts) + 1) if streams.segment_edges is None else streams.segment_edges
+        self._token_edges = edges_of(streams.counts)
+        self._segment_starts = self._token_edges[segment_edges]
+        tokens = np.diff(self._segment_starts)
+        if (longest := int(tokens.max(initial=0))) < block_size:
             raise HeadraceError(
-                f"{source.url} is cut into blocks one file, chunk or row group at a time, and the longest has "
+                f"{source.url} is cut into blocks one file or chunk at a time, and the longest has "
                 f"{longest:,} tokens, too few for a block of {block_size:,}. Use a smaller block_size."
             )
         if boundaries and streams.documents is None:
@@ -66,13 +74,18 @@ class Blocks(ForeignReader):
                 f"{source.url} does not record where its documents start, so it has no boundaries. "
                 "Leave out boundaries=True, and find them from the end-of-text token in a transform."
             )
-        counts = streams.counts // block_size
-        stream_edges = edges_of(streams.per_segment or [1] * len(counts))
-        in_segments = np.diff(edges_of(counts)[stream_edges]).tolist()
-        segments = [replace(each, count=count) for each, count in zip(source.segments, in_segments, strict=True)]
+        counts = (tokens // block_size).tolist()
+        by_stream = np.diff(edges_of(streams.counts // block_size)[segment_edges]).tolist()
+        segments = [
+            replace(a, count=b, count_in_0_1=c) for a, b, c in zip(source.segments, counts, by_stream, strict=True)
+        ]
         super().__init__(source.url, segments, counts)
         self.fields, self.pin, self.wants_hints = source.fields, source.pin, source.wants_hints
-        self.unit_edges = distinct(self._edges) if streams.in_units else None
+        self.files_in_0_1, self._source = source.files_in_0_1, source
+        if streams.in_units:  # A block belongs to the unit in which it ends.
+            owners = spread(np.diff(segment_edges))[0]
+            ends = self._edges[owners] + (self._token_edges[1:] - self._segment_starts[owners]) // block_size
+            self.unit_edges = distinct(np.append(0, ends))
         self._streams, self._block_size = streams, block_size
         self._documents = streams.documents if boundaries else None
 
@@ -83,33 +96,43 @@ class Blocks(ForeignReader):
         return [self._own(row) for row in stack]
 
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any:
-        streams, numbers = self._locate(ids)
-        firsts, arrays = numbers * self._block_size, {}
+        (streams, firsts, counts), arrays = self._pieces(*self._locate(ids), 1), {}
         for key, (dtype, starts) in self._streams.columns.items():
-            sizes = np.full(len(ids), self._block_size * dtype.itemsize)
-            content = self._streams.ranges.read(streams, starts[streams] + firsts * dtype.itemsize, sizes, hints)
+            at = starts[streams] + firsts * dtype.itemsize
+            content = self._streams.ranges.read(streams, at, counts * dtype.itemsize, hints)
             arrays[key] = content.view(dtype).astype(dtype.newbyteorder("=")).reshape(len(ids), self._block_size)
         tokens = arrays.get(None, arrays)
-        return with_marks(tokens, self._marks(self._documents, streams, firsts)) if self._documents else tokens
+        return with_marks(tokens, self._marks(self._documents, streams, firsts, counts)) if self._documents else tokens
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
-        streams, firsts, counts = pieces_of(self._edges, starts, stops)
+        streams, firsts, counts = self._pieces(*pieces_of(self._edges, starts, stops))
         # Streams of several columns are fetched whole, so the first column stands for all.
         dtype, stream_starts = next(iter(self._streams.columns.values()))
-        size = self._block_size * dtype.itemsize
-        self._streams.ranges.expect(streams, stream_starts[streams] + firsts * size, counts * size)
+        self._streams.ranges.expect(streams, stream_starts[streams] + firsts * dtype.itemsize, counts * dtype.itemsize)
+
+    def contents(self, segments: int | None = None) -> str:
+        return self._source.contents(segments)
+
+    def _pieces(self, segments: Ints, blocks: Ints, counts: Ints | int) -> tuple[Ints, Ints, Ints]:
+        """Ranges of blocks, as pieces that lie in one stream each: the stream, the first token and the count."""
+        firsts, sizes = blocks * self._block_size, np.full(len(blocks), self._block_size) * counts
+        if self._streams.segment_edges is None:
+            return segments, firsts, sizes
+        starts = self._segment_starts[segments] + firsts
+        return pieces_of(self._token_edges, starts, starts + sizes)
 
     def _own(self, row: NDArray[Any]) -> Any:
         return to_tensor(row.copy(), row.dtype.name) if self._streams.as_tensors else row.copy()
 
-    def _marks(self, documents: Documents, streams: Ints, firsts: Ints) -> dict[str, Ints]:
-        ends = np.concatenate([firsts, firsts + self._block_size])
+    def _marks(self, documents: Documents, streams: Ints, firsts: Ints, counts: Ints) -> dict[str, Ints]:
+        ends = np.concatenate([firsts, firsts + counts])
         low, high = documents.first_from(np.tile(streams, 2), ends).reshape(2, -1)
         rows, within = spread(np.maximum(high - low, 0))
         places = documents.starts_of(streams[rows], low[rows] + within) - firsts[rows] if len(rows) else rows
-        if ((places < 0) | (places >= self._block_size)).any():
+        if ((places < 0) | (places >= counts[rows])).any():
             raise HeadraceError(f"{self.url} is damaged: its documents are not in order. Restore it from a copy.")
-        return document_marks(len(firsts), self._block_size, rows * self._block_size + places)
+        starts = (counts.cumsum() - counts)[rows] + places
+        return document_marks(int(counts.sum()) // self._block_size, self._block_size, starts)
 
 
 def one_dtype(url: str, dtypes: Mapping[str, np.dtype[Any]]) -> np.dtype[Any]:

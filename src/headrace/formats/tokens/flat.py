@@ -11,16 +11,19 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from headrace.errors import HeadraceError, brief, log
-from headrace.formats.common.base import ForeignReader, edges_of, pieces_of
+from headrace.formats.common.base import ForeignReader, edges_of, pieces_of, probes_of
 from headrace.formats.common.faults import checked_count, damaged, parsing
-from headrace.formats.common.files import File, scan, stored_file
+from headrace.formats.common.files import File, Stored, survey
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Streams, one_dtype
 from headrace.order import Ints
+from headrace.storage.blobs import Blob
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
+from headrace.system.threads import in_parallel
 
 _NPY_MAGIC = b"\x93NUMPY"
 _LLMC_HEAD_BYTES = 1024
@@ -28,8 +31,10 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_EVALUATION = 20240522
 _HEAD_BYTES = 4096
 _PIECE_TOKENS = 1 << 18
+_COLUMN_READ_BYTES, _MOST_TURNED_BYTES = 1 << 18, 1 << 25
 # Vocabularies stay below 2 ** 19, so the upper half of a 32-bit token is below this.
 _UPPER_HALF_LIMIT = 8
+_FEWEST_BYTES_TO_JUDGE_BY = 64
 
 
 class _Array(NamedTuple):
@@ -37,6 +42,8 @@ class _Array(NamedTuple):
     shape: tuple[int, ...]
     start: int
     is_assumed: bool = False
+    by_column: bool = False
+    digest: str = ""
 
 
 class FlatReader(ForeignReader):
@@ -44,7 +51,7 @@ class FlatReader(ForeignReader):
 
     def __init__(self, url: str, files: Sequence[File], dtype: str | None) -> None:
         arrays = dict(
-            zip([file.name for file in files], scan(files, partial(_array_in, dtype), "reading"), strict=True)
+            zip([file.name for file in files], survey(files, partial(_array_in, dtype), "reading"), strict=True)
         )
         self._dtype = one_dtype(url, {name: each.dtype for name, each in arrays.items()})
         if len(shapes := {each.shape[1:] for each in arrays.values()}) > 1:
@@ -54,13 +61,15 @@ class FlatReader(ForeignReader):
         self._row = shapes.pop()
         self._row_items = math.prod(self._row)
         self._items = np.array([math.prod(each.shape) for each in arrays.values()], np.int64)
-        self._starts = np.array([each.start for each in arrays.values()], np.int64)
+        self._starts = np.array([0 if each.by_column else each.start for each in arrays.values()], np.int64)
         counts = [each.shape[0] if self._row else 1 for each in arrays.values()]
         digests = [f"{name} {self._dtype.str}" for name in arrays]
-        super().__init__(url, list(map(Segment, counts, [file.size for file in files], digests)), counts)
-        self.fields, self.wants_hints = {}, not files[0].is_local
+        sizes, contents = [file.size for file in files], [each.digest for each in arrays.values()]
+        super().__init__(url, list(map(Segment, counts, sizes, digests, contents)), counts)
+        self.fields = {}
+        self.wants_hints = not files[0].is_local or any(each.by_column for each in arrays.values())
         self.holds_tokens = self._dtype.kind in "iu" and len(self._row) <= 1
-        self._ranges = RangeReader(len(files), partial(stored_file, files), files[0].cache)
+        self._ranges = RangeReader(len(files), partial(_open_array, files, list(arrays.values())), files[0].cache)
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         if not self._row:
@@ -101,8 +110,30 @@ class FlatReader(ForeignReader):
         return self._starts[files] + starts * self._dtype.itemsize, items * self._dtype.itemsize
 
 
+class _ByRow(Blob):
+    """An array in Fortran order, turned round a few thousand rows at a time."""
+
+    def __init__(self, file: File, array: _Array) -> None:
+        self._file, self._array, self._width = file, array, math.prod(array.shape[1:])
+        self._rows = max(min(_COLUMN_READ_BYTES, _MOST_TURNED_BYTES // self._width) // array.dtype.itemsize, 1)
+        self.url, self.key, self.size = file.url, file.key("by row"), file.size - array.start
+        self.frame_bytes = self._rows * self._width * array.dtype.itemsize
+
+    def load(self, first: int, stop: int) -> bytes:
+        dtype, (count, *row), start = self._array[:3]
+        low, high = first * self._rows, min(stop * self._rows, count)
+        edges = start + (np.arange(self._width)[:, None] * count + [low, high]) * dtype.itemsize
+        spans = [(start, self._file.size)] if high - low == count else edges.tolist()
+        columns = b"".join(in_parallel(lambda span: self._file.read(*span), spans))
+        return np.frombuffer(columns, dtype).reshape(high - low, *row, order="F").tobytes()
+
+
+def _open_array(files: Sequence[File], arrays: Sequence[_Array], number: int) -> Blob:
+    return _ByRow(files[number], arrays[number]) if arrays[number].by_column else Stored(files[number])
+
+
 def _array_in(dtype: str | None, file: File) -> _Array:
-    head = file.head(_HEAD_BYTES)
+    head, probes = file.head(_HEAD_BYTES), probes_of(file)
     if head.startswith(_NPY_MAGIC):
         array = _npy(file, head)
     else:
@@ -112,12 +143,12 @@ def _array_in(dtype: str | None, file: File) -> _Array:
                 f"{file.url} does not begin as a .npy file does. If it holds bare tokens, append their type to the "
                 "location, as in #uint16 or #uint32."
             )
-        array = _llmc(file, head) or _bare(file, head, dtype)
+        array = _llmc(file, head) or _bare(file, probes, dtype)
     if dtype and np.dtype(dtype) != array.dtype:
         raise HeadraceError(f"{file.url} says that it holds {array.dtype}, not {dtype}. Leave out #{dtype}.")
     if file.size != (size := array.start + math.prod(array.shape) * array.dtype.itemsize):
         raise damaged(file.url, f"it is truncated, or has more appended: it has {file.size:,} bytes, not {size:,}")
-    return array
+    return array._replace(digest=xxhash.xxh3_64_hexdigest(probes))
 
 
 def _npy(file: File, head: bytes) -> _Array:
@@ -132,14 +163,13 @@ def _npy(file: File, head: bytes) -> _Array:
         except (SyntaxError, MemoryError) as error:  # The latter is how Python's parser refuses deep nesting.
             raise ValueError(error) from error
         shape = tuple(map(checked_count, header["shape"]))
-        by_column = header["fortran_order"] and len(shape) > 1
-    if dtype.kind not in "biufc" or not shape or 0 in shape[1:] or by_column:
-        order = "Fortran" if by_column else "C"
+        by_column = bool(header["fortran_order"]) and len(shape) > 1
+    if dtype.kind not in "biufc" or not shape or 0 in shape[1:]:
         raise HeadraceError(
-            f"{file.url} holds {brief(str(dtype))} in the shape {brief(shape)} and {order} order. "
-            "headrace reads rows of numbers in C order, and never the pickles of an object array. Save it as such."
+            f"{file.url} holds {brief(str(dtype))} in the shape {brief(shape)}. "
+            "headrace reads rows of numbers, and never the pickles of an object array. Save it as such."
         )
-    return _Array(dtype, shape, start)
+    return _Array(dtype, shape, start, by_column=by_column)
 
 
 def _llmc(file: File, head: bytes) -> _Array | None:
@@ -153,17 +183,31 @@ def _llmc(file: File, head: bytes) -> _Array | None:
     return None
 
 
-def _bare(file: File, head: bytes, given: str | None) -> _Array:
-    if not head:
+def _bare(file: File, probes: bytes, given: str | None) -> _Array:
+    if not probes:
         raise damaged(file.url, "it is empty")
-    if given is None:
-        if head.startswith((b"PK\3\4", b"\x80\x02\x8a\x0a")):
-            raise HeadraceError(f"{file.url} is an archive or a model's weights, not tokens. Leave it out with a glob.")
-        lower, upper = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).max(axis=0, initial=0)
-        if len(head) >= 64 and upper < _UPPER_HALF_LIMIT <= lower:
-            raise HeadraceError(
-                f"{file.url} does not say what its tokens are, and they look wider than the usual uint16. "
-                "Append their type to the location: #uint32, #int32, #int64 or #uint16."
-            )
+    if given is None and probes.startswith((b"PK\3\4", b"\x80\x02\x8a\x0a")):
+        raise HeadraceError(f"{file.url} is an archive or a model's weights, not tokens. Leave it out with a glob.")
+    if given is None and (doubt := "look like single bytes" if file.size % 2 else _doubt_of_uint16(probes)):
+        raise HeadraceError(
+            f"{file.url} does not say what its tokens are, and they {doubt}. "
+            "Append their type to the location: #uint8, #uint16, #uint32, #int32 or #int64."
+        )
     dtype = np.dtype(given or "<u2")
     return _Array(dtype, (-(-file.size // dtype.itemsize),), 0, is_assumed=given is None)
+
+
+def _doubt_of_uint16(probes: bytes) -> str | None:
+    if len(probes) < _FEWEST_BYTES_TO_JUDGE_BY:
+        return None
+    halves = np.frombuffer(probes, "<u2", len(probes) // 4 * 2)
+    values, upper = np.unique(halves), halves[1::2]
+    if len(values) == 1:
+        return "are all the same where it was sampled"
+    is_small = (upper < _UPPER_HALF_LIMIT) | (upper == 0xFFFF)  # The latter is half of a negative label.
+    if is_small.all() and (values[-1] >= _UPPER_HALF_LIMIT or not upper.any()):
+        return "look wider than the usual uint16"
+    # The lower bytes of real tokens spread evenly. Pairs of letters or of small numbers leave out half of them.
+    is_text = len(probes.decode(errors="ignore").encode()) > 0.99 * len(probes)
+    is_narrow = len(values) >= 32 and ((values & 0xFF) >= 128).mean() < 0.05
+    return "look like single bytes" if (values > 255).mean() > 0.5 and (is_text or is_narrow) else None

@@ -10,11 +10,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from headrace.errors import HeadraceError
-from headrace.formats.common.base import ForeignReader, edges_of, numbers_at, pieces_of
+from headrace.formats.common.base import ForeignReader, edges_of, numbers_at, pieces_of, probes_of
 from headrace.formats.common.faults import damaged
-from headrace.formats.common.files import File, scan, stored_file
+from headrace.formats.common.files import File, stored_file, survey
 from headrace.formats.common.look_ahead import LookAhead, Spans
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams, one_dtype
@@ -31,6 +32,7 @@ class _Pair(NamedTuple):
     dtype: np.dtype[Any]
     sequences: int
     documents: int
+    digest: str
 
 
 class MegatronReader(ForeignReader):
@@ -39,9 +41,9 @@ class MegatronReader(ForeignReader):
     holds_tokens = True
 
     def __init__(self, url: str, bins: Sequence[File], indexes: Sequence[File]) -> None:
-        pairs = scan(list(zip(bins, indexes, strict=True)), lambda files: _read_pair(*files), "reading indexes")
+        pairs = survey(list(zip(bins, indexes, strict=True)), lambda files: _read_pair(*files), "reading indexes")
         self._dtype = one_dtype(url, {file.name: pair.dtype for file, pair in zip(bins, pairs, strict=True)})
-        segments = [Segment(pair.sequences, file.size, file.name) for file, pair in zip(bins, pairs, strict=True)]
+        segments = [Segment(p.sequences, file.size, file.name, p.digest) for file, p in zip(bins, pairs, strict=True)]
         super().__init__(url, segments, (pair.sequences for pair in pairs))
         self.fields, self.wants_hints = {}, not bins[0].is_local
         self._sequences, self._documents = np.diff(self._edges), np.array([pair.documents for pair in pairs])
@@ -110,4 +112,4 @@ def _read_pair(tokens: File, index: File) -> _Pair:
         raise damaged(
             tokens.url, f"it is truncated or replaced: it has {tokens.size:,} bytes, and its .idx says {end:,}"
         )
-    return _Pair(dtype, sequences, max(document_edges - 1, 0))
+    return _Pair(dtype, sequences, max(document_edges - 1, 0), xxhash.xxh3_64_hexdigest(probes_of(tokens)))

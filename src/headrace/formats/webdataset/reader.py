@@ -6,19 +6,23 @@ A shard has no index, so each node scans it once, and keeps in its cache where t
 import io
 import json
 import re
+import struct
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common import values
-from headrace.formats.common.base import ForeignReader, distinct, edges_of, numbers_at, pieces_of
+from headrace.formats.common.base import PROBE_BYTES, ForeignReader, distinct, edges_of, numbers_at, pieces_of
 from headrace.formats.common.decompression import codec_of, unpack, unpacking
 from headrace.formats.common.faults import MAX_UNPACKED_BYTES, too_large
-from headrace.formats.common.files import Derived, File, Stored, Window, scan
+from headrace.formats.common.files import Derived, File, Stored, Window, survey
+from headrace.formats.common.images import PICTURE_SUFFIXES, open_image
 from headrace.formats.common.look_ahead import LookAhead, Spans
 from headrace.formats.reader import Columns, Segment
 from headrace.formats.webdataset import tar
@@ -30,6 +34,8 @@ from headrace.storage.ranges import RangeReader
 _KEY = "__key__"
 _METADATA = re.compile(r"__[^/]*__(/|$)")
 _ROW_BYTES = 16
+_FACTS = struct.Struct("<qqQ")
+_HASHED_SAMPLES = 16
 _SCAN_BYTES, _LOCAL_SCAN_BYTES = 1 << 22, 1 << 14
 _PICKLED = ("pkl", "pickle", "pyd", "pth")
 
@@ -39,13 +45,15 @@ class _Shard(NamedTuple):
     samples: int
     size: int
     """Unpacked."""
+    in_first_archive: int
+    digest: int
     codec: str | None
 
 
 class WebDatasetReader(ForeignReader):
     def __init__(self, url: str, files: Sequence[File], *, allow_pickle: bool) -> None:
-        shards = scan(files, _summarize, "scanning tar shards")
-        segments = [Segment(each.samples, each.size, each.file.name) for each in shards]
+        shards = survey(files, _summarize, "scanning tar shards")
+        segments = [Segment(s.samples, s.size, s.file.name, f"{s.digest:x}", s.in_first_archive) for s in shards]
         super().__init__(url, segments, (each.samples for each in shards))
         self.unit_edges = distinct(self._edges) if any(each.codec for each in shards) else None
         self.wants_hints = not files[0].is_local or self.unit_edges is not None
@@ -102,9 +110,7 @@ _DECODERS: dict[str, values.Decode] = {
     **dict.fromkeys(["txt", "text", "transcript"], values.text),
     **dict.fromkeys(["cls", "cls2", "index", "inx", "id"], _integer),
     **dict.fromkeys(["json", "jsn"], values.from_json),
-    **dict.fromkeys(
-        ["jpg", "jpeg", "png", "webp", "gif", "bmp", "ppm", "pgm", "pbm", "tif", "tiff"], values.image_file
-    ),
+    **dict.fromkeys(PICTURE_SUFFIXES, open_image),
 }
 
 
@@ -121,58 +127,72 @@ def _fields(members: Iterator[tar.Member]) -> Iterator[tuple[str, str, tar.Membe
 def _summarize(file: File) -> _Shard:
     def summary() -> bytes:
         table = file.derive("tar table", partial(_scan, file))
-        size = int.from_bytes(table[-8:], "little")
-        return json.dumps([len(table) // _ROW_BYTES, size, codec_of(file.head(tar.BLOCK))]).encode()
+        facts = _FACTS.unpack(table[-_FACTS.size :])
+        return json.dumps([(len(table) - _FACTS.size) // _ROW_BYTES, *facts, codec_of(file.head(tar.BLOCK))]).encode()
 
     return _Shard(file, *json.loads(file.derive("tar summary", summary)))
 
 
 def _scan(file: File) -> bytes:
-    """The start and stop of each sample, and then the archive's size."""
-    window = Window(file.read, 0, file.size, _LOCAL_SCAN_BYTES if file.is_local else _SCAN_BYTES)
-    if (codec := codec_of(file.head(tar.BLOCK))) is None:
-        return np.array([*_sample_edges(file.url, partial(_read_at, window)), file.size], "<i8").tobytes()
-    window.ahead = _SCAN_BYTES
+    """The start and stop of each sample, and then `_FACTS`."""
+    codec = codec_of(file.head(tar.BLOCK))
+    window = Window(file.read, 0, file.size, _LOCAL_SCAN_BYTES if file.is_local and not codec else _SCAN_BYTES)
+    size = 0
+
+    def read(start: int, count: int) -> bytes:
+        nonlocal size
+        if codec is None:
+            size = window.seek(start)
+        elif start + count > MAX_UNPACKED_BYTES:
+            raise too_large(file.url)
+        while size < start and (passed := stream.read(min(start - size, _SCAN_BYTES))):
+            size += len(passed)
+        data: bytes = stream.read(count)
+        size += len(data)
+        return data
+
     with unpacking(file.url, codec, window) as stream:
-
-        def read(start: int, count: int) -> bytes:
-            if start + count > MAX_UNPACKED_BYTES:
-                raise too_large(file.url)
-            return _read_at(stream, start, count)
-
-        edges = _sample_edges(file.url, read)
-        while read(stream.tell(), _SCAN_BYTES):  # The checksum comes last.
-            pass
-        return np.array([*edges, stream.tell()], "<i8").tobytes()
+        edges, in_first_archive, digest = _find_samples(file.url, read)
+    return np.array(edges, "<i8").tobytes() + _FACTS.pack(size if codec else file.size, in_first_archive, digest)
 
 
-def _read_at(stream: Any, start: int, count: int) -> bytes:
-    stream.seek(start)
-    data: bytes = stream.read(count)
-    return data
-
-
-def _sample_edges(url: str, read: Callable[[int, int], bytes]) -> list[int]:
+def _find_samples(url: str, read: Callable[[int, int], bytes]) -> tuple[list[int], int, int]:
+    """Their edges, how many of them come before the first closing block, and a hash of the first ones."""
     edges: list[int] = []
-    current, names = None, set[str]()
-    for key, name, member in _fields(tar.members(url, read)):
-        if key != current:
-            current, names = key, set()
-            edges += [member.first_header, 0]
-        if name in names:
-            raise HeadraceError(f"{url} has {brief(member.name)} twice in a row. Give each sample its own key.")
-        names.add(name)
-        edges[-1] = member.stop
-    return edges
+    seen: dict[tuple[int, str], set[str]] = {}
+    digest, in_first_archive = xxhash.xxh3_64(), 0
+    fields = _fields(tar.members(url, read))
+    for key, group in groupby(fields, lambda field: (field[2].archive, field[0])):
+        names: set[str] = set()
+        for _, name, member in group:
+            if member.is_link:
+                raise HeadraceError(
+                    f"{brief(member.name)} in {url} is a link, so its sample would lack it. Pack the shard with "
+                    "`tar --dereference --hard-dereference`."
+                )
+            if name in names:
+                raise HeadraceError(f"{url} has {brief(member.name)} twice in a row. Give each sample its own key.")
+            edges += [] if names else [member.first_header, 0]
+            names.add(sys.intern(name))
+            edges[-1] = member.stop
+            if len(edges) <= 2 * _HASHED_SAMPLES:
+                digest.update(read(member.start, min(member.stop - member.start, PROBE_BYTES)))
+        if key in seen and names.isdisjoint(seen[key]):
+            raise HeadraceError(
+                f"The members of {brief(key[1])} in {url} do not follow each other, so they would be half samples. "
+                "Pack the shard with `tar --sort=name`. A run that began on it goes on from its weights alone."
+            )
+        seen[key], in_first_archive = names, in_first_archive + (key[0] == 0)
+    return edges, in_first_archive, digest.intdigest()
 
 
 def _open_table(shards: Sequence[_Shard], number: int) -> Blob:
-    file, count, _, _ = shards[number]
-    return Derived(file, "tar table", _ROW_BYTES * count + 8, partial(_scan, file))
+    shard = shards[number]
+    return Derived(shard.file, "tar table", _ROW_BYTES * shard.samples + _FACTS.size, partial(_scan, shard.file))
 
 
 def _open_archive(shards: Sequence[_Shard], number: int) -> Blob:
-    file, _, size, codec = shards[number]
+    file, _, size, _, _, codec = shards[number]
     if codec is None:
         return Stored(file)
     return Derived(file, "unpacked", size, lambda: unpack(file.url, codec, file.read(), size))

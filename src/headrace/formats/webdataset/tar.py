@@ -11,6 +11,7 @@ BLOCK = 512
 _MAX_EXTRA_HEADER_BYTES = 1 << 20
 _END = bytes(BLOCK)
 _FILE_TYPES = b"0\0007"
+_LINK_TYPES = b"12"
 _WITHOUT_DATA = b"123456"
 _PAX, _GLOBAL_PAX, _LONG_NAME, _LONG_LINK, _SPARSE = b"xgLKS"
 
@@ -20,16 +21,30 @@ class Member(NamedTuple):
     first_header: int
     start: int
     stop: int
+    archive: int
+    """How many closing blocks came before it."""
+    is_link: bool
 
 
 def members(url: str, read: Callable[[int, int], bytes], size: int | None = None) -> Iterator[Member]:
-    """The regular files, up to the closing block, or up to `size` in a part that is known to be whole.
+    """The files and links, to the end, or up to `size` in a part that is known to be whole.
+
+    Archives that were joined with `cat` are read as one.
 
     `read(start, count)` is called with rising starts, and gives fewer bytes only at the end.
     """
-    place = first_header = 0
+    place = first_header = closings = 0
+    is_closed = False
     extra: dict[bytes, bytes] = {}
-    while (size is None or place < size) and (header := read(place, BLOCK)) != _END:
+    while size is None or place < size:
+        header = read(place, BLOCK)
+        if header == _END or (is_closed and not header.strip(b"\0")):
+            if len(header) < BLOCK:
+                return
+            place = first_header = place + BLOCK
+            closings, is_closed = closings + 1, True
+            continue
+        is_closed = False
         try:
             if len(header) < BLOCK:
                 raise damaged(url, "it is truncated: it ends before its closing block")
@@ -52,9 +67,10 @@ def members(url: str, read: Callable[[int, int], bytes], size: int | None = None
         if kind == _SPARSE or b"GNU.sparse.major" in extra or b"GNU.sparse.size" in extra:
             raise HeadraceError(f"{url} has a sparse member, which headrace can't read. Pack it without --sparse.")
         if kind not in (_PAX, _LONG_NAME, _LONG_LINK):
-            if kind in _FILE_TYPES:
+            if kind in _FILE_TYPES or kind in _LINK_TYPES:
                 name = extra.get(b"path") or _name(header)
-                yield Member(name.decode(errors="surrogateescape"), first_header, start, start + length)
+                text = name.decode(errors="surrogateescape")
+                yield Member(text, first_header, start, start + length, closings, kind in _LINK_TYPES)
             first_header, extra = place, {}
 
 

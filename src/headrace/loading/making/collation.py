@@ -16,13 +16,13 @@ from torch.utils.data import default_collate
 from headrace.arguments import optional_number
 from headrace.datasets.stacks import LooseRows
 from headrace.errors import HeadraceError, brief
-from headrace.formats.reader import Unstacked
+from headrace.formats.reader import ListCell, Unstacked
 from headrace.system.failures import raise_if_system_fault, recast
 
 Allocate = Callable[[int], memoryview | None]
 """Gives so many bytes for a batch's tensor, or None if ordinary memory will do."""
 
-_LEFT_AS_THEY_ARE = (str, bytes, type(None), Decimal, UUID)
+_LEFT_AS_THEY_ARE = (str, bytes, type(None), Decimal, UUID, ListCell)
 
 
 def collate(samples: Sequence[Any], path: str = "sample") -> Any:
@@ -35,6 +35,8 @@ def collate(samples: Sequence[Any], path: str = "sample") -> Any:
             return {key: collate([each[key] for each in samples], f"{path}[{brief(key)}]") for key in first}
         if type(first) is tuple and all(len(each) == len(first) for each in samples):
             return [collate(each, f"{path}[{place}]") for place, each in enumerate(zip(*samples, strict=True))]
+        if isinstance(first, np.ndarray | ListCell) and ListCell in map(type, samples):
+            return samples  # Lists of lists are arrays in the rows where they are regular.
         if isinstance(first, np.generic | np.ndarray) and first.dtype.kind in "mM":
             return np.stack(samples)
         if isinstance(first, np.number) and len(set(map(type, samples))) == 1:
@@ -186,6 +188,8 @@ class PadCollate:
         first = values[0]
         if isinstance(first, Mapping) and all(isinstance(v, Mapping) and v.keys() == first.keys() for v in values):
             return {name: self._batch([v[name] for v in values], name, f"{path}[{name!r}]") for name in first}
+        if ListCell in map(type, values):
+            return list(values)
         if all(map(_is_sequence, values)):
             return self._padded([torch.as_tensor(value) for value in values], key, path)
         if isinstance(first, tuple | list) and all(type(v) is type(first) and len(v) == len(first) for v in values):

@@ -10,7 +10,8 @@ from pathlib import PurePath
 from typing import Any
 
 from headrace.errors import HeadraceError, log
-from headrace.prepare.inputs.files import RemoteFile, files_in
+from headrace.formats.finding import Listing
+from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.inputs.fingerprint import Fingerprint
 from headrace.prepare.inputs.given import Inputs, describe_input, members
 from headrace.prepare.output.destination import JOURNAL, is_ours
@@ -83,9 +84,9 @@ class OutputArea:
         folder, pattern = _split_pattern(url)
         self._refuse(folder)
         if os.path.isdir(folder) or (pattern and self.is_inside(folder)):
-            pattern = re.sub(r"\{[^{}/]*\}", "*", pattern or "**/*")
-            for file in files_in(open_store(folder, storage_options), pattern).values():
-                self._refuse(str(file))
+            store = open_store(folder, storage_options)
+            for file in Listing.of(store, pattern or None, in_place=False).files:
+                self._refuse(store.url_of(file.name))
 
     def is_inside(self, location: str) -> bool:
         return f"{self._root}/".startswith(f"{_resolved(location)}/")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.errors import HeadraceError, printable
+from headrace.formats.common.faults import BadFileError
 from headrace.prepare.inputs.files import RemoteFile
 from headrace.prepare.inputs.fingerprint import Fingerprint
 from headrace.prepare.inputs.given import describe_input, without_secrets
@@ -19,7 +20,7 @@ from headrace.prepare.stages.transfers import (
     remote_files,
     storage_faults,
 )
-from headrace.prepare.stages.work import BadFileError, TaskOutput, Work, summary
+from headrace.prepare.stages.work import TaskOutput, Work, summary
 from headrace.system.failures import raise_if_system_fault
 from headrace.system.scratch import Scratch
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import brief
+from headrace.formats.common.faults import BadFileError
 from headrace.formats.common.images import encode_image, is_image
 from headrace.formats.native.writer import ChunkOptions
 from headrace.prepare.inputs.given import members
 from headrace.prepare.stages.packing import with_signed_labels
-from headrace.prepare.stages.work import BadFileError, TaskOutput, Work
+from headrace.prepare.stages.work import TaskOutput, Work
 
 _SAMPLES_SEARCHED = 4  # In each task. Each text costs a call to the file system.
 _MAX_PATH_LENGTH = 1024

@@ -23,10 +23,6 @@ Check = Callable[[Record], None]
 """Sees a stage's records one after another, and raises `HeadraceError` at one that can't go with the others."""
 
 
-class BadFileError(HeadraceError):
-    """One of our own readers can't make sense of an input. The message says all: a traceback would add nothing."""
-
-
 def summary(error: BaseException) -> str:
     text = str(error) if isinstance(error, HeadraceError) else f"{type(error).__name__}: {error}"
     return without_secrets(text)[:_MAX_ERROR_LENGTH]

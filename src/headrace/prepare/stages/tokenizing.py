@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError, brief
+from headrace.formats.common.faults import BadFileError
 from headrace.formats.native.tokens import Tokens
-from headrace.prepare.stages.work import BadFileError, summary
+from headrace.prepare.stages.work import summary
 
 
 @dataclass(frozen=True)

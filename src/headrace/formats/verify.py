@@ -2,34 +2,32 @@
 
 import re
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from headrace.cli.commands.reading import format_of
-from headrace.cli.display.previews import leaves
-from headrace.errors import HeadraceError, brief
+from headrace.errors import HeadraceError
 from headrace.formats.common.base import ForeignReader, edges_of
+from headrace.formats.common.faults import damaged
 from headrace.formats.common.images import is_image
+from headrace.formats.finding import INDEXED_KINDS, Listing
 from headrace.formats.native.chunk import Chunk
 from headrace.formats.native.index import INDEX_NAME
 from headrace.formats.native.reader import NativeReader
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import Reader, ReadOptions, Segment
-from headrace.formats.recognising import JSON_INDEX, Folder, kind_of
-from headrace.storage.cache.cache import open_cache
-from headrace.storage.listing import Place, matching, visible
+from headrace.formats.recognising import JSON_INDEX, Folder
+from headrace.formats.scan import Scan, UndecodableSampleError
+from headrace.storage.listing import Place
 from headrace.storage.locations import open_store
-from headrace.storage.store import DamagedFileError, FileInfo, MissingFileError
+from headrace.storage.store import DamagedFileError, MissingFileError
 from headrace.system.progress import progress_bar
 from headrace.system.threads import in_parallel
 
 _BYTES_AT_ONCE = 8_000_000
-_MOST_SAMPLES_AT_ONCE = 1024
-_READS_AHEAD = 8
 _BLAMES_A_FILE = re.compile(r" is (damaged|truncated|a Git LFS pointer)\b|can no longer be read")
 
 
@@ -101,35 +99,31 @@ def _check_chunks(reader: NativeReader, found: Findings) -> None:
 
 def _decode_all(opened: Reader, found: Findings, advance: Callable[[int], Any]) -> None:
     """Other tools' formats have one segment for each file."""
-    found.format = format_name = format_of(opened)
-    reader = opened.whole() if isinstance(opened, ForeignReader) else opened
-    edges = edges_of(segment.count for segment in reader.segments).tolist()
-    for segment, start, stop in zip(opened.segments, edges[:-1], edges[1:], strict=True):
-        name = _file_name(format_name, segment)
-        step = min(max(_BYTES_AT_ONCE * (stop - start) // max(segment.nbytes, 1), 1), _MOST_SAMPLES_AT_ONCE)
+    found.format, scan = format_of(opened), Scan(opened.whole() if isinstance(opened, ForeignReader) else opened)
+    edges = edges_of(segment.count for segment in scan.reader.segments).tolist()
+    for segment, span in zip(opened.segments, pairwise(edges), strict=True):
+        name = _file_name(found.format, segment)
         with found.blaming(name):
-            for first in range(start, stop, step):
-                last = min(first + step, stop)
-                if reader.wants_hints and last < len(reader):
-                    reader.expect(np.array([last]), np.array([min(last + _READS_AHEAD * step, len(reader))]))
-                _decode(reader, first, last, name, start)
+            try:
+                deque(scan.batches(span, _load_images, prefetch=True), 0)
+            except UndecodableSampleError as error:
+                url, number, cause = error.args
+                raise damaged(
+                    f"{name} in {url}", f"its sample {number - span[0]:,} can't be decoded: {cause}"
+                ) from error
         advance(segment.nbytes)
 
 
-def _decode(reader: Reader, first: int, stop: int, name: str, file_start: int) -> None:
-    try:
-        for sample in reader.read(np.arange(first, stop)):
-            for _, value in leaves(sample):
-                if is_image(value):
-                    value.load()
-    except HeadraceError:
-        raise
-    except Exception as error:
-        if stop - first == 1:
-            how = f"its sample {first - file_start:,} can't be decoded: {brief(error)}"
-            raise DamagedFileError(f"{name} in {reader.url} is damaged: {how}. Restore it from a copy.") from error
-        for each in range(first, stop):
-            _decode(reader, each, each + 1, name, file_start)
+def _load_images(value: Any) -> None:
+    if is_image(value):
+        value.load()
+    elif isinstance(value, dict | list | tuple):
+        deque(map(_load_images, value.values() if isinstance(value, dict) else value), 0)
+
+
+def format_of(reader: Reader) -> str:
+    name = type(reader).__name__.removesuffix("Reader")
+    return {"Native": "headrace", "Mds": "MDS", "Flat": "flat arrays"}.get(name, name)
 
 
 def _file_name(format_name: str, segment: Segment) -> str:
@@ -140,25 +134,20 @@ def _file_name(format_name: str, segment: Segment) -> str:
 def _check_one_by_one(location: str, options: ReadOptions, found: Findings) -> None:
     """If the location is a set of files that can each be opened alone, check those."""
     place = Place.parse(location)
-    pattern = place.as_pattern()
     try:
-        store = open_store(pattern[0] if pattern else place.location, options.storage_options)
-        listed = {info.name: info for info in (matching(store, pattern[1]) if pattern else visible(store.list()))}
+        listing = Listing.of(
+            *place.as_pattern(options.storage_options) or (open_store(place.location, options.storage_options), None)
+        )
+        by_kind, names = listing.by_kind(), {file.name for file in listing.files}
     except HeadraceError:
         return
-    if any(name.endswith((JSON_INDEX, INDEX_NAME)) for name in listed):
+    if any(name.endswith((JSON_INDEX, INDEX_NAME)) for name in names):
         return
-    files: list[FileInfo] = [
-        info
-        for name, info in sorted(listed.items())
-        if kind_of(name) in ("Parquet", "WebDataset", "token")
-        and not (name[-4:] == ".idx" and f"{name[:-4]}.bin" in listed)
-    ]
-    cache = open_cache(options.cache_dir, options.max_cache_size)
-    folder = Folder(store=store, cache=cache, url=store.url, allow_pickle=options.allow_pickle, dtype=place.dtype)
-    found.files = len(files)
-    with progress_bar("verify", sum(info.size for info in files), "B") as bar:
-        for info in files:
-            with found.blaming(info.name):
-                _decode_all(folder.open_files([info]), found, lambda _: None)
-            bar.update(info.size)
+    files = [file for kind in INDEXED_KINDS for file in by_kind.get(kind, ())]
+    files = [file for file in files if not (file.name.endswith(".idx") and f"{file.name[:-4]}.bin" in names)]
+    folder, found.files = Folder.of(listing.store, options, place.dtype), len(files)
+    with progress_bar("verify", sum(file.size for file in files), "B") as bar:
+        for file in files:
+            with found.blaming(file.name):
+                _decode_all(folder.open_files(Listing(listing.store, [file], file.name)), found, lambda _: None)
+            bar.update(file.size)
