@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from headrace import HeadraceError, StreamingDataset, TokensLoader
+from headrace import HeadraceError, StreamingDataset, TokensLoader, optimize
 from headrace.cli.commands import convert as command
 from headrace.formats import scan
 from headrace.formats.tokens import flat
@@ -136,6 +136,91 @@ def test_an_export_is_read_by_pyarrow_and_by_headrace(tmp_path, monkeypatch):
 def test_samples_that_are_not_dicts(tmp_path, samples, rows):
     output = convert(write(tmp_path / "in", samples), tmp_path / "out", "--to", "parquet")
     assert pq.read_table(output).to_pylist() == rows
+
+
+@pytest.mark.parametrize("through", [None, "convert", "optimize"])
+def test_types_nulls_and_features_come_back_from_an_export(tmp_path, headrace, through):
+    features = {
+        "audio": {"_type": "Audio", "sampling_rate": 16_000},
+        "label": {"_type": "ClassLabel", "names": ["cat", "dog"]},
+    }
+    columns = {
+        "audio": pa.array(
+            [{"bytes": b"RIFF", "path": None}] * 2, pa.struct({"bytes": pa.binary(), "path": pa.string()})
+        ),
+        "label": pa.array([1, None]),
+        "small": pa.array([None, 3], pa.int8()),
+        "price": pa.array([Decimal("1.50"), None], pa.decimal128(9, 2)),
+        "day": pa.array([datetime.date(2024, 2, 29), None]),
+        "when": pa.array([1, 2], pa.timestamp("ns", "Europe/Berlin")),
+        "far": pa.array([3_000_000, None], pa.date32()),
+        "took": pa.array([None, 1_500_000_000], pa.duration("ns")),
+        "vector": pa.array([[0.5, 1], [2, 3]], pa.list_(pa.float32(), 2)),
+        "words": pa.array([["a"], []], pa.large_list(pa.large_string())),
+    }
+    pq.write_table(
+        pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}), "a.parquet"
+    )
+    assert not through or headrace(through, "a.parquet", "native", "--num-workers", 0).status == 0
+    assert headrace("convert", "native" if through else "a.parquet", "out", "--to", "parquet").status == 0
+    exported = pq.read_table("out")
+    assert exported.equals(pq.read_table("a.parquet"))
+    assert json.loads(exported.schema.metadata[b"huggingface"])["info"]["features"] == features
+
+
+def test_the_datasets_library_finds_the_classes_and_images_of_an_export(tmp_path, headrace):
+    import datasets
+
+    for name in ("cat", "dog"):
+        (tmp_path / "in" / name).mkdir(parents=True)
+        writers.picture(0).save(tmp_path / "in" / name / "a.png")
+    headrace("optimize", "in", "native", "--num-workers", 0)
+    headrace("convert", "native", "out", "--to", "parquet")
+    found = datasets.Features.from_arrow_schema(pq.read_table("out").schema)
+    assert found == {"image": datasets.Image(), "label": datasets.ClassLabel(names=["cat", "dog"])}
+
+
+def test_tables_whose_class_names_differ_are_not_joined(tmp_path, headrace):
+    for name, classes in (("a", ["cat", "dog"]), ("b", ["dog", "cat"])):
+        notes = json.dumps({"info": {"features": {"kind": {"_type": "ClassLabel", "names": classes}}}})
+        pq.write_table(pa.table({"kind": [0]}, metadata={"huggingface": notes}), f"{name}.parquet")
+    flags = "out", "--mode", "append", "--num-workers", 0
+    assert [headrace("convert", "a.parquet", *flags).status for _ in range(2)] == [0, 0]
+    assert "'kind' means different things" in headrace("convert", "b.parquet", *flags).error
+
+
+def test_an_append_of_other_types_is_not_cast_to_the_first_tables(tmp_path, headrace):
+    pq.write_table(pa.table({"x": pa.array([0.5], pa.float32())}), "a.parquet")
+    headrace("convert", "a.parquet", "native", "--num-workers", 0)
+    optimize(lambda x: {"x": x}, [0.1], "native", mode="append", num_workers=0)
+    headrace("convert", "native", "out", "--to", "parquet")
+    assert pq.read_table("out")["x"].to_pylist() == [0.5, 0.1]
+
+
+def test_a_packed_dataset_is_exported_as_its_blocks(tmp_path):
+    loader = TokensLoader(4, packing="best_fit", pad_values=9)
+    optimize(list, [[1, 2], [3], [4, 5, 6, 7]], tmp_path / "in", item_loader=loader, num_workers=0)
+    rows = pq.read_table(convert(tmp_path / "in", tmp_path / "out", "--to", "parquet")).to_pylist()
+    blocks = StreamingDataset(tmp_path / "in", item_loader=TokensLoader(4, boundaries=True))
+    assert rows == [{key: each.tolist() for key, each in block.items()} for block in blocks]
+    assert [row["input_ids"] for row in rows] == [[1, 2, 3, 9], [4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize("to", ["native", "parquet"])
+def test_a_mistake_gets_one_line_and_names_stay_text(tmp_path, headrace, to):
+    odd = "a\x1b[31m\u202eb"
+    write(tmp_path / odd, [{"id": n, "noise": bytes(100)} for n in range(9)])
+    (tmp_path / "file").touch()
+    done = headrace("convert", odd, f"{odd}2", "--to", to)
+    assert (done.status, (done.out + done.err).replace("\n", "").isprintable()) == (0, True)
+    mistakes = [[odd, f"{odd}2"], [odd, "file"], [odd, "file/out"], ["missing", "out"], [odd, ""], [odd, "ftp://a/b"]]
+    mistakes += [[odd, "out", *flags] for flags in (["--columns", odd], ["--compression", odd], ["--chunk-bytes", "0"])]
+    for arguments in mistakes:
+        assert headrace("convert", *arguments, "--to", to).error.isprintable()
+    chunk = next((tmp_path / odd).glob("*.chunk"))
+    chunk.write_bytes(chunk.read_bytes()[:-1] + b"!")
+    error = headrace("convert", odd, "out", "--to", to).error
+    assert ("is damaged" in error, "Traceback" in error, error.isprintable()) == (True, False, True)
 
 
 def test_mixed_types_are_refused_before_anything_is_written(tmp_path):

@@ -211,7 +211,7 @@ def test_an_export_deletes_no_parquet_file_that_it_did_not_write(tmp_path, out, 
 def exported(tmp_path, out, monkeypatch):
     """An export of 3 rows in `out`, and a dataset that makes three files."""
     assert to_parquet(write(rows(3), tmp_path / "old", dict), out) == 0
-    monkeypatch.setattr("headrace.prepare.convert._MOST_SAMPLES_AT_ONCE", 2)
+    monkeypatch.setattr("headrace.formats.scan._MOST_SAMPLES_AT_ONCE", 2)
     monkeypatch.setattr(export, "_FILE_BYTES", 1)
     return write(rows(6), tmp_path / "new", dict)
 

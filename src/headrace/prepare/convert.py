@@ -10,7 +10,6 @@ from headrace.formats.common.base import ForeignReader
 from headrace.formats.common.values import storable
 from headrace.formats.native.index import Index
 from headrace.formats.native.reader import NativeReader
-from headrace.formats.parquet.forms import list_columns
 from headrace.formats.parquet.reader import ParquetReader
 from headrace.formats.reader import Reader
 from headrace.formats.scan import Scan
@@ -19,6 +18,8 @@ from headrace.prepare.optimize import Recipe, write_dataset
 from headrace.prepare.output.destination import Destination
 from headrace.prepare.running.team import Execution
 from headrace.storage.store import Store
+
+_NOTES = ("tokens", "classes", "vocabulary", "list_columns", "arrow_schema", "features")
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,19 @@ def to_native(
     reader = source.reader
     if reader.packed_block_size:
         raise HeadraceError(f"{reader.url} is packed, and in the native format already. Copy its folder instead.")
-    metadata = reader.index.metadata if isinstance(reader, NativeReader) else {}
-    holds_tokens = "tokens" in metadata or (isinstance(reader, ForeignReader) and reader.holds_tokens)
-    kept = {key: metadata[key] for key in ("classes", "vocabulary", "list_columns") if key in metadata}
-    kept |= list_columns(reader.forms(source.columns) if isinstance(reader, ParquetReader) else ())
+    kept = notes_on(source)
+    holds_tokens = kept.pop("tokens", False) or (isinstance(reader, ForeignReader) and reader.holds_tokens)
     loader = TokensLoader() if holds_tokens else None
     recipe = Recipe.of(_Copy(source), chunk_bytes, None, compression, loader, own_reader=True, metadata=kept)
     return write_dataset(recipe, source.spans(), output, execution, mode, False)
+
+
+def notes_on(source: Scan) -> dict[str, Any]:
+    """What a dataset says about the meaning of its samples, in the keys of a native index's metadata."""
+    if isinstance(source.reader, ParquetReader):
+        return source.reader.table.notes(source.columns)
+    metadata = source.reader.index.metadata if isinstance(source.reader, NativeReader) else {}
+    return {key: metadata[key] for key in _NOTES if key in metadata}
 
 
 def check_apart(reader: Reader, output: Store, storage_options: Mapping[str, Any] | None) -> None:

@@ -7,6 +7,7 @@ It is never changed. A stopped conversion to the native format goes on where it 
 import argparse
 
 from headrace.cli.commands.optimize import in_flags, parse_storage_options
+from headrace.cli.display.terminal import counted, plain
 from headrace.errors import HeadraceError
 
 
@@ -54,10 +55,12 @@ def _run(arguments: argparse.Namespace) -> None:
     check_apart(reader, output.store, options)
     source = Scan.of(reader, arguments.columns and arguments.columns.split(","))
     if arguments.to == "parquet":
-        files = to_parquet(source, output.store, compression=arguments.compression, overwrite=bool(arguments.mode))
-        print(f"{output.store.url} holds {len(source.reader):,} rows in {files:,} Parquet file{'s' * (files > 1)}.")
+        files, rows = to_parquet(
+            source, output.store, compression=arguments.compression, overwrite=bool(arguments.mode)
+        )
+        print(plain(f"{output.store.url} holds {rows:,} rows in {counted(files, 'Parquet file')}."))
         return
     execution = Execution(num_workers=arguments.num_workers, executor=None, on_error="raise")
     settings = {"chunk_bytes": arguments.chunk_bytes or "64MB", "compression": arguments.compression}
     if index := to_native(source, output, execution, mode=arguments.mode, **settings):
-        print(f"{output.store.url} holds {describe_contents(index)}.")
+        print(plain(f"{output.store.url} holds {describe_contents(index)}."))

@@ -8,12 +8,11 @@ import hashlib
 import io
 import json
 import re
-import warnings
 from functools import partial
 from typing import Any
 
 from headrace.cli.display.terminal import plain
-from headrace.errors import HeadraceError, HeadraceWarning, brief, log
+from headrace.errors import HeadraceError, brief, log
 
 _FORMATS = ("jsonl", "csv", "parquet", "text", "images")
 _APPLIES_TO = {
@@ -62,13 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", HeadraceWarning)
-        warnings.showwarning = lambda message, *_: log.warning(str(message))
-        try:
-            _run(arguments)
-        except HeadraceError as error:
-            raise HeadraceError(in_flags(str(error))) from error
+    try:
+        _run(arguments)
+    except HeadraceError as error:
+        raise HeadraceError(in_flags(str(error))) from error
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -102,8 +102,8 @@ class RowPlan:
             first += len(batch)
 
 
-def plan_rows(files: Sequence[File], column: str | None) -> tuple[list[RowPlan], list[Struct]]:
-    """The files are one table. With `column`, no other is read."""
+def plan_rows(files: Sequence[File], column: str | None) -> tuple[list[RowPlan], dict[str, Any]]:
+    """The files are one table. With `column`, no other is read. Also gives `Table.notes`."""
 
     def fault_of(file: File) -> str | None:
         try:
@@ -121,7 +121,7 @@ def plan_rows(files: Sequence[File], column: str | None) -> tuple[list[RowPlan],
         raise HeadraceError(f"The Parquet inputs, such as {files[0].url}, have no rows. Write them again, with some.")
     forms = table.forms(None if column is None else (column,))
     plans = ((plan, forms[plan.schema]) for plan in table.plans)
-    return [RowPlan(fault or next(plans)) for fault in faults], list(forms.values())
+    return [RowPlan(fault or next(plans)) for fault in faults], {} if column else table.notes(None)
 
 
 def _values(form: Form, cells: Cells) -> list[Any]:

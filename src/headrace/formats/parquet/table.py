@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -15,7 +16,7 @@ from headrace.formats.common.faults import BadFileError, damaged
 from headrace.formats.common.files import File, Window, survey
 from headrace.formats.parquet.arrow import parse_schema, require_pyarrow, schema_text, through_pyarrow
 from headrace.formats.parquet.footer import Summary, column_chunks, open_parquet, parsed_footer, summarize
-from headrace.formats.parquet.forms import ITEMS, FieldPath, Struct, leaves, nulls_in, row_form
+from headrace.formats.parquet.forms import ITEMS, FieldPath, Struct, leaves, list_columns, nulls_in, row_form
 from headrace.formats.reader import Columns
 from headrace.system.progress import progress_bar
 
@@ -159,6 +160,17 @@ class Table:
             found = brief(sorted(map(str, types[mixed])))
             raise HeadraceError(f"{brief(mixed)} in {self.url} has the types {found}. Leave it out with columns=.")
         return arrow.schema({name: types[name].pop() for name in names}, schemas[0].metadata)
+
+    def notes(self, columns: Columns) -> dict[str, Any]:
+        """For a native index's metadata: what the columns mean beyond their values, which an export gives back."""
+        notes: dict[str, Any] = list_columns(self.forms(columns).values())
+        # There is no one schema if the files' types differ, and only the `datasets` library leaves features.
+        with suppress(HeadraceError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            schema = self.schema(columns)
+            notes["arrow_schema"] = schema_text(schema.remove_metadata())
+            features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+            notes["features"] = {name: features[name] for name in schema.names if name in features}
+        return notes
 
     def tables(self, columns: Columns, nbytes: int) -> Iterator[Any]:
         """All rows in stored order and in that schema, in tables of about this size. Missing columns are null."""

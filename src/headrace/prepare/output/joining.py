@@ -43,11 +43,18 @@ def check_same_metadata(names: tuple[str, str], first: Mapping[str, Any], second
             f"{names[0]} and {names[1]} were made with tokenizers of different vocabularies, so their tokens mean "
             "different things. Give both the same --tokenizer, or keep them apart."
         )
-    if "classes" in first and "classes" in second and first["classes"] != second["classes"]:
+    ours, theirs = _class_names(first), _class_names(second)
+    if column := next((name for name in ours if theirs.get(name, ours[name]) != ours[name]), None):
         raise HeadraceError(
-            f"{names[0]} has the classes {brief(first['classes'])}, but {names[1]} has {brief(second['classes'])}, "
-            "so their labels mean different things. Write one of them again with --classes-from the other."
+            f"{names[0]} has the classes {brief(ours[column])}, but {names[1]} has {brief(theirs[column])}, so their "
+            f"{brief(column)} means different things. Number them alike: for images, with --classes-from the other."
         )
+
+
+def _class_names(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    features = {name: each for name, each in metadata.get("features", {}).items() if isinstance(each, dict)}
+    found = {name: each.get("names") for name, each in features.items() if each.get("_type") == "ClassLabel"}
+    return found | {"label": metadata["classes"]} if "classes" in metadata else found
 
 
 def join_indexes(parts: Sequence[tuple[str, Index]]) -> Index:
@@ -61,9 +68,13 @@ def join_indexes(parts: Sequence[tuple[str, Index]]) -> Index:
         tokens = "tokens" in metadata or "tokens" in index.metadata
         check_same_content(names, (contents, contents_of(index.chunks.encodings)), tokens=tokens)
         contents |= contents_of(index.chunks.encodings)
-        metadata |= index.metadata
-    if skipped := [name for index in indexes for name in index.metadata.get("skipped", ())]:
-        metadata["skipped"] = skipped
+        features = metadata.get("features", {}) | index.metadata.get("features", {})
+        metadata |= {**index.metadata, "features": features} if features else index.metadata
+    for key in ("skipped", "list_columns"):
+        if listed := list(dict.fromkeys(name for index in indexes for name in index.metadata.get(key, ()))):
+            metadata[key] = listed
+    if len({index.metadata.get("arrow_schema") for index in indexes}) > 1:
+        del metadata["arrow_schema"]
     return Index(
         chunks=ChunkTable.of([index.chunks[number] for index in indexes for number in range(len(index.chunks))]),
         segments=[segment for index in indexes for segment in index.segments],

@@ -19,7 +19,6 @@ from headrace.formats.common.values import storable
 from headrace.formats.csv import CsvOptions, table_rows
 from headrace.formats.jsonl import parse_json
 from headrace.formats.loose import class_names, picture
-from headrace.formats.parquet.forms import list_columns
 from headrace.formats.parquet.rows import PackedBatch, RowPlan, plan_rows
 from headrace.formats.text import lines_of
 from headrace.order.permutation import permute
@@ -63,13 +62,13 @@ class RowReader:
     def inputs(self, files: Sequence[Found]) -> tuple[Iterable[Any], dict[str, Any]]:
         """With what the dataset's metadata must say of them."""
         tables = [_opened(each.file, each.name) for each in files if each.format == "parquet"]
-        plans, forms = plan_rows(tables, self.tokenizer.field if self.tokenizer else None) if tables else ([], [])
+        plans, notes = plan_rows(tables, self.tokenizer.field if self.tokenizer else None) if tables else ([], {})
         kinds = iter(plans)
         items = [
             (each.file, str(each.file), next(kinds) if each.format == "parquet" else each.format) for each in files
         ]
         pieces = (piece for item in items for piece in self._pieces(*item))
-        return items if len(items) >= _MANY_FILES else pieces, list_columns(forms)
+        return items if len(items) >= _MANY_FILES else pieces, notes
 
     def __call__(self, item: _Piece | tuple[Path, str, str | RowPlan]) -> Iterator[Any]:
         for piece in [item] if isinstance(item, _Piece) else self._pieces(*item):
