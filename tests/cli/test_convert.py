@@ -166,6 +166,8 @@ def test_types_nulls_and_features_come_back_from_an_export(tmp_path, headrace, t
     exported = pq.read_table("out")
     assert exported.equals(pq.read_table("a.parquet"))
     assert json.loads(exported.schema.metadata[b"huggingface"])["info"]["features"] == features
+    headrace("convert", "native" if through else "a.parquet", "one", "--to", "parquet", "--columns", "small")
+    assert pq.read_table("one").to_pydict() == {"small": [None, 3]}
 
 
 def test_the_datasets_library_finds_the_classes_and_images_of_an_export(tmp_path, headrace):

@@ -46,6 +46,8 @@ def _tables(arrow: Any, source: Scan) -> Iterator[Any]:
     notes, schema, images = notes_on(source), arrow.schema([]), dict[str, Any]()
     types = {each.name: each.type for each in parse_schema(notes["arrow_schema"])} if "arrow_schema" in notes else {}
     masked = [name for name in types if f"{name}_mask" not in types]
+    if source.columns and masked:
+        source = Scan(source.reader, (*source.columns, *(f"{name}_mask" for name in source.columns if name in masked)))
     with progress_bar("reading types", len(source.reader), "sample") as bar, _explained(arrow, source):
         for rows in _rows(source, masked, images):
             table = _table(arrow, rows, dict.fromkeys(name for row in rows for name in row))
