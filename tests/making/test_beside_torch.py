@@ -87,12 +87,13 @@ COLLATES = {
     "shifted": shifted,
     "subclass": tagged,
     "parameter": lambda samples: torch.nn.Parameter(torch.stack(samples)),
-    "sparse": lambda samples: torch.stack(samples).to_sparse(),
     "custom type": lambda samples: Boxed(default_collate(samples)),
     "fortran array": lambda samples: np.asfortranarray(np.stack(samples)),
     "array in the slot": lambda samples: default_collate(samples).numpy()[1:],
     "untouched": as_they_are,
 }
+if hasattr(torch.multiprocessing.reductions, "reduce_sparse_tensor"):  # The oldest torch's own workers hang on one.
+    COLLATES["sparse"] = lambda samples: torch.stack(samples).to_sparse()
 
 
 @pytest.mark.parametrize("workers", [0, 1])

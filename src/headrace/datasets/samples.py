@@ -27,6 +27,7 @@ from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.system.failures import raise_if_system_fault, recast
 from headrace.system.meter import meter
 
+Finish = Callable[[int, Any], Any]
 MOST_BYTES_READ_AT_ONCE = 64 << 20
 """A reader keeps a copy of all that it reads in one call, so a larger batch is read in parts."""
 _MAX_ATTEMPTS = 10
@@ -116,7 +117,7 @@ class SampleMaker:
         self, source: Source, draws: Draws, transforms: Sequence[Function], replaced: list[str], hints: ReadHints
     ) -> list[Any]:
         stored = self._get_items(source, draws) if source in self._batched else None
-        finish = _as_it_is
+        finish: Finish = _as_it_is
         if stored is None:
             stored, finish = self._read(source, draws[2], hints), _finisher(source)
         if stored is not None and not transforms and (finish is _as_it_is or not source.runs_user_code):
@@ -188,7 +189,7 @@ def _has_getitems(dataset: Any) -> bool:
     return False
 
 
-def _finisher(source: Source) -> Callable[[int, Any], Any]:
+def _finisher(source: Source) -> Finish:
     """torch's `Dataset` lets a class do without `__getitem__` if it has `__getitems__`."""
     dataset = source.dataset if isinstance(source, IndexedSource) else None
     innermost = dataset
@@ -211,7 +212,7 @@ def _blamed(error: Exception, failure: str, advice: str = "") -> HeadraceError:
 
 def _finish(
     source: Source,
-    finish: Callable[[int, Any], Any],
+    finish: Finish,
     transforms: Sequence[Function],
     stored: Any,
     index: int,

@@ -8,7 +8,7 @@ import pickle
 import pkgutil
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from headrace.errors import HeadraceError
 
@@ -38,7 +38,7 @@ _BY_TEXT = {
     "out of memory": _MEMORY,
     "insufficient memory": _MEMORY,
     "std::bad_alloc": _MEMORY,
-    **{os.strerror(number).lower(): fault for number, fault in _BY_NUMBER.items()},
+    **{os.strerror(number).lower(): fault for number, fault in _BY_NUMBER.items() if number != errno.EFBIG},
 }
 
 
@@ -46,7 +46,7 @@ def raise_if_system_fault(error: BaseException) -> None:
     """Raise a `HeadraceError` if this error, or one that led to it, is for lack of memory, threads, files or disk."""
     link: BaseException | None = error
     for _ in range(_LONGEST_CHAIN):
-        if link is None or isinstance(link, HeadraceError):
+        if not isinstance(link, Exception) or isinstance(link, HeadraceError):
             return
         fault = _system_fault(link)
         if fault:
@@ -117,7 +117,7 @@ def _combined_with_first(kinds: tuple[type, ...]) -> type[_RecastError]:
         # A StopIteration would end the user's loop in silence.
         if issubclass(kind, Exception) and not issubclass(kind, StopIteration | _RecastError):
             with suppress(Exception):  # Some classes can't be subclassed, or made from a message.
-                return _combined(kind)
+                return _combined(cast(type, kind))
     return _RecastError
 
 

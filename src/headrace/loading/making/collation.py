@@ -22,7 +22,7 @@ from headrace.system.failures import raise_if_system_fault, recast
 Allocate = Callable[[int], memoryview | None]
 """Gives so many bytes for a batch's tensor, or None if ordinary memory will do."""
 
-_LEFT_AS_THEY_ARE = (str, bytes, type(None), Decimal, UUID, ListCell)
+_LEFT_AS_THEY_ARE = frozenset([str, bytes, type(None), Decimal, UUID, ListCell])
 
 
 def collate(samples: Sequence[Any], path: str = "sample") -> Any:
@@ -42,7 +42,7 @@ def collate(samples: Sequence[Any], path: str = "sample") -> Any:
         if isinstance(first, np.number) and len(set(map(type, samples))) == 1:
             return torch.from_numpy(np.array(samples))
         # A whole sample of None comes from a transform that returns nothing.
-        if (first is not None or path != "sample") and all(isinstance(each, _LEFT_AS_THEY_ARE) for each in samples):
+        if (first is not None or path != "sample") and _LEFT_AS_THEY_ARE.issuperset(map(type, samples)):
             return samples
         return default_collate(samples)  # type: ignore[arg-type]
     except HeadraceError:

@@ -14,7 +14,7 @@ Batches = Iterator[tuple[Ticket, Any]]
 
 
 def pinned_batches(
-    batches: Batches, preferred: torch.device | None, thread: AheadThread | None
+    batches: Batches, preferred: torch.device, thread: AheadThread | None
 ) -> Generator[tuple[Ticket, Any], None, None]:
     """The batches, pinned from when the program has started its accelerator. With a thread, that is done one ahead.
 
@@ -30,12 +30,12 @@ def pinned_batches(
     yield from thread.over(_pinned(batches, device, in_thread=True)) if thread else _pinned(batches, device)
 
 
-def _started_device(preferred: torch.device | None) -> torch.device | None:
+def _started_device(preferred: torch.device) -> torch.device | None:
     """Ask in the training thread, since each thread has a current device of its own."""
     for kind in ("cuda", "xpu"):
         accelerator: Any = getattr(torch, kind, None)
         if accelerator and accelerator.is_initialized():
-            is_known = preferred is not None and preferred.type == kind and preferred.index is not None
+            is_known = preferred.type == kind and preferred.index is not None
             return preferred if is_known else torch.device(kind, accelerator.current_device())
     return None
 

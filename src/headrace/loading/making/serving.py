@@ -39,6 +39,10 @@ class WorkerSetup:
     base_seed: int
     init_fn: Callable[[int], None] | None
 
+    @property
+    def runs_user_code(self) -> bool:
+        return self.maker.runs_user_code or self.init_fn is not None
+
 
 def serve(setup: WorkerSetup, number: int, channel: Channel) -> None:
     slots: dict[bytes, Slot] = {}
@@ -66,9 +70,10 @@ def serve(setup: WorkerSetup, number: int, channel: Channel) -> None:
 def _set_up(setup: WorkerSetup, number: int) -> None:
     torch.set_num_threads(1)
     seed = setup.base_seed + number  # Lightning's worker_init_fn takes the number off again.
-    random.seed(seed)
-    torch.manual_seed(seed)
-    np.random.seed(np.random.SeedSequence(seed).generate_state(4))
+    if setup.runs_user_code:  # Importing NumPy's generators takes longer than all the rest of starting.
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(np.random.SeedSequence(seed).generate_state(4))
     set_worker_info(number=number, count=setup.count, seed=seed, dataset=setup.dataset)
     replace_tensor_stacking(stack_in_worker)
     if setup.init_fn:

@@ -108,7 +108,7 @@ class _Pickler(pickle.Pickler):
             return reduce_to_untyped(value)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()
-            return _rebuild_storage, (pickle.PickleBuffer(content),)
+            return _rebuild_storage, (pickle.PickleBuffer(content.data),)
         if isinstance(value, type) and value.__module__ == "__main__":
             # A spawned worker has a copy of the script's class, which pickle would refuse.
             return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
@@ -121,9 +121,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     dense = from_tensor(tensor) if tensor.is_contiguous() and tensor.numel() else None
     if dense:  # Several times as fast as torch's own way.
         values, dtype = dense
-        return _rebuild_tensor, (pickle.PickleBuffer(values), dtype, values.shape, values.strides)
+        return _rebuild_tensor, (pickle.PickleBuffer(values.data), dtype, values.shape, values.strides)
     if tensor.untyped_storage().nbytes() > _MOST_STORAGE_PER_BYTE * tensor.nbytes:
-        return tensor.clone().__reduce_ex__(5)  # A crop travels without all that it was cut from.
+        # A crop travels without all that it was cut from.
+        return tensor.clone().__reduce_ex__(5)  # type: ignore[no-untyped-call]
     return NotImplemented
 
 

@@ -68,8 +68,8 @@ class Supply:
                 "Pass seed= in its place, with the same number on every rank."
             )
         owner, closings = os.getpid(), self._closings
-        setup = (owner, catalog, schedule.stream, schedule.pad_last, schedule.topology.rank, options.num_workers)
-        key = (*setup, options.collate_fn, options.worker_init_fn)
+        hooks = options.collate_fn, options.worker_init_fn
+        key = owner, catalog, schedule.stream, schedule.pad_last, schedule.topology.rank, options.num_workers, hooks
         pipeline = None
 
         def put_aside(pipeline: Pipeline) -> None:
@@ -82,7 +82,7 @@ class Supply:
             pipeline = self._pipeline(key, catalog, schedule, start, options)
             batches = pipeline.epoch(self.statistics, options.timeout)
             if options.pin_memory:
-                device = torch.device(options.pin_memory_device) if options.pin_memory_device else options.device
+                device = options.device or torch.device(options.pin_memory_device or "cpu")
                 batches = pinned_batches(batches, device, pipeline.pin_thread)
             with closing(batches):
                 while pipeline:

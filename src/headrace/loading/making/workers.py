@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.loading.making.batches import BatchRequest, BatchResult
 from headrace.loading.making.serving import DONE, DONE_BUT_SLOT_KEPT, WorkerSetup, serve
 from headrace.loading.making.slots import Slot
+from headrace.loading.making.watchdog import watchdog
 from headrace.system.children import Child, reports_of, stop_children
 from headrace.system.failures import recast
 from headrace.system.gather import memory_file
@@ -51,7 +52,7 @@ class Workers:
         self._pending: deque[_Loan] = deque()
         self._lent: list[_Loan] = []
         self._turn = 0
-        grace = _GRACE_SECONDS if setup.maker.runs_user_code or setup.init_fn else 0
+        grace = _GRACE_SECONDS if setup.runs_user_code else 0
         # Runs when this object is dropped, and at exit before multiprocessing waits for its children.
         self._stop = Finalize(self, stop_children, (self._children, grace), exitpriority=10)
         try:
@@ -94,8 +95,9 @@ class Workers:
     def discard_pending(self, timeout: float) -> bool:
         """Wait for the results that nobody wants any more. False if the workers are not fit for further use."""
         try:
-            while self._pending:
-                self._lent.append(self._answered("an unwanted batch", timeout))
+            with watchdog.watching("the batches that the last pass had asked for", timeout, self.reports):
+                while self._pending:
+                    self._lent.append(self._answered("an unwanted batch", timeout))
         except Exception:
             return False
         self._turn = 0
