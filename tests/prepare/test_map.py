@@ -169,6 +169,14 @@ def test_a_full_disk_stops_a_job_whose_library_says_nothing(out, monkeypatch):
         headrace.map(square, range(5), out, num_workers=0, on_error="skip")
 
 
+def test_a_link_in_the_output_is_an_input_too(classes, out):
+    out.mkdir()
+    (out / "0.txt").symlink_to(classes[0])
+    with pytest.raises(HeadraceError, match="is an input"):
+        headrace.map(lambda path, output_dir: (output_dir / path.name).write_text(""), list_files(out), out)
+    assert classes[0].read_text() == "0 0"
+
+
 def test_bad_calls_touch_nothing(tmp_path):
     (file := tmp_path / "1.txt").write_text("precious")
     with pytest.raises(HeadraceError, match="is an input"):

@@ -13,7 +13,7 @@ from headrace.formats.native.tokens import TokenColumn, TokenEncoding, Tokens, t
 _NARROW_TYPES = [np.iinfo(each) for each in (np.int16, np.int32)]
 
 
-class Form:
+class DocumentForm:
     """What documents of one layout and one width have in common."""
 
     def __init__(self, layout: Layout, encoding: TokenEncoding) -> None:
@@ -26,7 +26,7 @@ class Form:
         return b"".join([head, *(each.tobytes() for each in columns)])
 
 
-def encode_and_narrow(sample: Any) -> tuple[Layout, bytes, tuple[Form, Tokens] | None]:
+def encode_and_narrow(sample: Any) -> tuple[Layout, bytes, tuple[DocumentForm, Tokens] | None]:
     """The sample's layout and record and, if it is a document, its tokens as a chunk holds them."""
     is_bare = type(sample) is np.ndarray and sample.ndim == 1 and sample.nbytes <= MAX_SAMPLE_BYTES
     if is_bare and (found := _bare_layout(sample.dtype)):
@@ -39,7 +39,7 @@ def encode_and_narrow(sample: Any) -> tuple[Layout, bytes, tuple[Form, Tokens] |
     return layout, record, _narrowed(layout, record)
 
 
-def _narrowed(layout: Layout, record: bytes) -> tuple[Form, Tokens] | None:
+def _narrowed(layout: Layout, record: bytes) -> tuple[DocumentForm, Tokens] | None:
     if (columns := token_columns(layout)) is None:
         return None
     numbers, start = layout.head.unpack_from(record), layout.head.size
@@ -65,8 +65,8 @@ def common_encoding(encodings: Sequence[TokenEncoding]) -> TokenEncoding:
 
 
 @lru_cache(maxsize=4096)
-def _form(layout: Layout, stored_dtypes: tuple[str, ...]) -> Form:
-    return Form(layout, TokenEncoding(token_columns(layout) or (), stored_dtypes))
+def _form(layout: Layout, stored_dtypes: tuple[str, ...]) -> DocumentForm:
+    return DocumentForm(layout, TokenEncoding(token_columns(layout) or (), stored_dtypes))
 
 
 @lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from headrace.formats.native.buffers import joined, new_buffer
-from headrace.formats.native.documents import Form, common_encoding
+from headrace.formats.native.documents import DocumentForm, common_encoding
 from headrace.formats.native.index import PADDING_BIT
 from headrace.formats.native.layouts import Layout
 from headrace.formats.native.records import RECORDS
@@ -26,7 +26,7 @@ DIGEST_BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
 _MAX_LAYOUT_BYTES_IN_HEAD = 1 << 16
 _LARGEST_FIRST_BUFFER = 1 << 27
 
-Encoded = tuple[Layout, bytes, Form | None, bytes, int]
+Encoded = tuple[Layout, bytes, DocumentForm | None, bytes, int]
 """A sample's layout, its record, its form if it is a document, what is stored (the record, or narrowed tokens), and
 how much it counts towards `chunk_size`."""
 
@@ -39,7 +39,7 @@ class PendingChunk:
         self._byte_limit = min(chunk_bytes, MAX_CHUNK_BYTES)
         self._buffer = new_buffer(min(chunk_bytes, _LARGEST_FIRST_BUFFER))
         self._edges = [0]
-        self._forms: list[Form | None] = []
+        self._forms: list[DocumentForm | None] = []
         self._layouts_in_head: dict[int, str] = {}
         self._head_room = _MAX_LAYOUT_BYTES_IN_HEAD
 
@@ -108,7 +108,7 @@ class PendingChunk:
         stop = self._append(table)
         return self._buffer[:stop]
 
-    def _samples(self) -> Iterator[tuple[Form | None, memoryview]]:
+    def _samples(self) -> Iterator[tuple[DocumentForm | None, memoryview]]:
         return zip(self._forms, (self._buffer[start:stop] for start, stop in pairwise(self._edges)), strict=True)
 
     def _tail(self, layout: Layout) -> bytes:

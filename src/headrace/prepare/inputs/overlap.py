@@ -35,9 +35,11 @@ class OutputArea:
 
     def holds(self, location: str) -> bool:
         location = os.path.expanduser(_LOCAL.sub("", location))
-        if "://" in location or os.path.islink(location) or os.path.isdir(location):
-            return self._is_below(location)
-        return self._holds_folder(os.path.dirname(location))
+        is_named_inside = (
+            "://" not in location and not location.endswith("..") and self._holds_folder(os.path.dirname(location))
+        )
+        may_lead_inside = "://" in location or os.path.islink(location) or os.path.isdir(location)
+        return is_named_inside or (may_lead_inside and self._is_below(location))
 
     def without_own_files(self, inputs: Inputs) -> Inputs:
         """A listing of a folder that holds the output takes in what earlier runs have written there."""

@@ -41,7 +41,7 @@ class Pool(ABC):
         return None
 
     @abstractmethod
-    def close(self, *, gently: bool) -> None: ...
+    def close(self) -> None: ...
 
 
 class ThisProcess(Pool):
@@ -60,7 +60,7 @@ class ThisProcess(Pool):
         task, self._task = self._task, None
         return [] if task is None else [(0, self._worker.run(task))]
 
-    def close(self, *, gently: bool) -> None:
+    def close(self) -> None:
         self._worker.close()
         for name, value in self._environment.items():
             if value is None:

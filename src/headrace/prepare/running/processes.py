@@ -32,7 +32,6 @@ from headrace.system.processes import collector_paused, set_inherited_aside
 from headrace.system.scratch import sweep
 
 _PR_SET_PDEATHSIG = 1
-_EXIT_PATIENCE_SECONDS = 5
 _NUMBER_BYTES = 8
 _START = (
     "import sys; sys.path[:] = sys.argv[4:]; "
@@ -74,20 +73,13 @@ class Processes(Pool):
     def current(self, slot: int) -> int | None:
         return self._children[slot].current[0]
 
-    def close(self, *, gently: bool) -> None:
-        try:
-            if gently:  # So that what fn printed gets flushed.
-                for child in self._children.values():
-                    child.send(b"")
-                deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
-                while time.monotonic() < deadline and not all(each.has_ended() for each in self._children.values()):
-                    time.sleep(0.002)
-        finally:
-            for child in self._children.values():
-                child.kill()
-            for child in self._children.values():
-                child.reap()
-            sweep()
+    def close(self) -> None:
+        """Nothing is lost by a kill: a worker flushes what `fn` printed before it reports on a task."""
+        for child in self._children.values():
+            child.kill()
+        for child in self._children.values():
+            child.reap()
+        sweep()
 
     def _start(self, slot: int) -> "_Child":
         ours, theirs = connection.Pipe()
@@ -141,7 +133,8 @@ class _Child:
 
     def result(self) -> Outcome | Death | None:
         # The pipe alone can't tell: a process that fn started may hold its other end open.
-        ended = self.has_ended()
+        self._wait(os.WNOHANG)
+        ended = self._status is not None
         try:
             if self.pipe.poll():
                 outcome: Outcome = self.pipe.recv()
@@ -152,11 +145,6 @@ class _Child:
             return None
         self.kill()
         return Death(_describe_end(self.reap()), self.current[0])
-
-    def has_ended(self) -> bool:
-        if self._status is None:
-            self._wait(os.WNOHANG)
-        return self._status is not None
 
     def kill(self) -> None:
         """With all that it started."""
@@ -209,7 +197,6 @@ def start_afresh(parent: int, pipe: int, shared: int) -> NoReturn:
 
 
 def _live(parent: int, pipe: Any, current: memoryview, forked: tuple[Any, ...] | None) -> NoReturn:
-    status = 1
     try:
         _detach(parent)
         assignment, place, items, open_files, to_reopen = forked or (None, pipe.recv(), None, (), {})
@@ -217,22 +204,20 @@ def _live(parent: int, pipe: Any, current: memoryview, forked: tuple[Any, ...] |
         os.environ.update(place.environment)
         _use_one_thread()  # Before fn's imports, which unpickling it runs.
         worker = TaskWorker(assignment or pipe.recv(), place, current, open_files)
-        while message := pipe.recv_bytes():
-            task = pickle.loads(message)
+        while True:
+            task = pipe.recv()
             if items is not None:
                 task = replace(task, items=items[task.items.start : task.items.stop])
             outcome = worker.run(task)
             inheriting.flush([sys.stdout, sys.stderr])
             pipe.send(outcome)
-        worker.close()
-        status = 0
     except (EOFError, ConnectionError):
         pass
     except BaseException:
         traceback.print_exc()
     finally:
         inheriting.flush([sys.stdout, sys.stderr])
-        os._exit(status)  # Nothing of the parent's may run here: not its handlers, and not the rest of its script.
+        os._exit(1)  # Nothing of the parent's may run here: not its handlers, and not the rest of its script.
 
 
 def _detach(parent: int) -> None:

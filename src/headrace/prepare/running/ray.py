@@ -15,7 +15,7 @@ try:
 except ImportError:
     raise HeadraceError('executor="ray" needs Ray: pip install ray') from None
 
-_START_PATIENCE_SECONDS = 900
+_START_TIMEOUT_SECONDS = 900
 _MAX_FAILED_STARTS = 3
 
 
@@ -91,10 +91,10 @@ class RayActors(Pool):
                 ended.append((slot, result))
             elif result is not None:
                 raise HeadraceError(result)
-        self._check_patience()
+        self._check_start_timeout()
         return ended
 
-    def close(self, *, gently: bool) -> None:
+    def close(self) -> None:
         for actor in self._actors.values():
             ray.kill(actor)
         if self._connected_here:
@@ -114,12 +114,12 @@ class RayActors(Pool):
         ray.kill(self._actors[slot])
         self._start(slot)
 
-    def _check_patience(self) -> None:
+    def _check_start_timeout(self) -> None:
         if len(self._starting) < self.size:
             self._last_alive = time.monotonic()
-        elif time.monotonic() - self._last_alive > _START_PATIENCE_SECONDS:
+        elif time.monotonic() - self._last_alive > _START_TIMEOUT_SECONDS:
             raise HeadraceError(
-                f"The Ray cluster has had no room for a worker for {_START_PATIENCE_SECONDS} s. Each needs a free CPU. "
+                f"The Ray cluster has had no room for a worker for {_START_TIMEOUT_SECONDS} s. Each needs a free CPU. "
                 "Check `ray status`, and run the same call again."
             )
 

@@ -16,6 +16,7 @@ from headrace.prepare.running.pool import Pool, ThisProcess
 from headrace.prepare.running.processes import Processes
 from headrace.prepare.running.scheduler import Scheduler
 from headrace.prepare.running.tasks import Assignment, WorkerPlace
+from headrace.prepare.stages.transfers import TransferError
 from headrace.prepare.stages.work import JobStage
 from headrace.system.cpus import usable_cpus
 
@@ -100,16 +101,15 @@ class Team:
             records.append(refused.pop())
 
         assignment = Assignment(work=stage.work, journal=journal, dataset=stage.inputs.dataset, skips=stage.skips)
-        pool, succeeded = self._pool(assignment, stage.inputs), False
+        pool = self._pool(assignment, stage.inputs)
         try:
             scheduler = Scheduler(assignment, backlog, pool, on_record=on_record, check=check)
             if whole:
                 scheduler.run(stage.label, done, backlog.count)
             else:
                 scheduler.run(f"{stage.label}, rank 0 of {self.world_size}" if self.leads else None, 0, None)
-            succeeded = True
         finally:
-            pool.close(gently=succeeded)
+            pool.close()
             if refused:  # Other workers will have made more of the same.
                 _usable(stage, journal)
         assert backlog.count is not None
@@ -150,6 +150,8 @@ def _usable(stage: JobStage, journal: Journal) -> list[Record]:
         try:
             accept(record)
             kept.append(record)
+        except TransferError:
+            raise
         except HeadraceError:
             journal.discard(record)
     return kept

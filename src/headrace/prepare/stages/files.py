@@ -5,7 +5,7 @@ import os
 import sqlite3
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path, PosixPath
@@ -16,7 +16,7 @@ from headrace.prepare.inputs.fingerprint import digest_of_file
 from headrace.prepare.inputs.given import describe_input
 from headrace.prepare.output.destination import Destination
 from headrace.prepare.output.journal import Record
-from headrace.prepare.stages.transfers import TransferError
+from headrace.prepare.stages.transfers import TransferError, storage_faults
 from headrace.prepare.stages.work import TaskOutput, Work
 from headrace.storage.stores.local import LocalStore, explained
 
@@ -104,7 +104,7 @@ class CollisionCheck:
         self._table.execute("CREATE TABLE files (name BLOB PRIMARY KEY, digest, writer)")
 
     def __call__(self, record: Record) -> None:
-        for number, described, files in record.files.values(self._destination):
+        for number, described, files in self._lines_of(record):
             writer = f"{number:,}, {described}"
             for name, digest in files.items():
                 key = os.fsencode(name)
@@ -117,6 +117,10 @@ class CollisionCheck:
                         "so one's file has replaced the other's. Have fn give each input's files names of their own, "
                         "for example by keeping the input's folder."
                     )
+
+    def _lines_of(self, record: Record) -> Iterator[Any]:
+        with storage_faults():
+            yield from record.files.values(self._destination)
 
     def __del__(self) -> None:
         with suppress(sqlite3.Error):
