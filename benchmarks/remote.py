@@ -23,6 +23,7 @@ import numpy as np
 import psutil
 
 from headrace import Shuffle, StreamingDataLoader, StreamingDataset, Topology, optimize
+from headrace.prefetcher.process import prefetchers
 from tests.servers import Folder, s3_server
 from tests.storage.datasets import wait_for_downloads
 from tests.storage.web import FaultyProxy, WebServer, serve_file
@@ -131,11 +132,18 @@ def memory_and_files(meter: Meter, cache_dir: Path, stored: int) -> None:
     with cold(meter.folder, cache_dir, SHUFFLE_FOR_SMALL_CACHE, max_cache_size=stored // 10) as dataset:
         for number, _ in enumerate(StreamingDataLoader(dataset, BATCH)):
             if number % 20 == 0:
-                memory = process.memory_info()
-                readings.append((memory.rss - memory.shared, process.num_fds(), bytes_under(cache_dir)))
-    memory, files, cache = np.array([part.max(axis=0) for part in np.array_split(np.array(readings), 5)]).T
+                prefetcher = psutil.Process(prefetchers.current.pid) if number else None
+                sizes = [private_bytes(each) if each else 0 for each in (process, prefetcher)]
+                readings.append((*sizes, process.num_fds(), bytes_under(cache_dir)))
+    memory, prefetcher, files, cache = np.array([part.max(axis=0) for part in np.array_split(np.array(readings), 5)]).T
     print(f"A cache of {stored // 10 / 1e6:.0f} MB, {meter.take() / stored:.3f} times the dataset downloaded. Peaks:")
-    print(f"  memory, MB: {memory // 10**6}\n  open files: {files}\n  cache, MB:  {cache // 10**6}")
+    print(f"  memory, MB: {memory // 10**6}\n  the prefetcher's, MB: {prefetcher // 10**6}")
+    print(f"  open files: {files}\n  cache, MB:  {cache // 10**6}")
+
+
+def private_bytes(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return memory.rss - memory.shared
 
 
 def bytes_under(folder: Path) -> int:
