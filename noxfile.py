@@ -25,6 +25,7 @@ XLA_ON_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_
 # uv installs no bytecode, and tests that start interpreters should not each compile torch anew.
 KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
 LOWER_BOUND_TESTS = (
+    "tests/making/test_beside_torch.py",
     "tests/making/test_private_names.py",
     "tests/lightning/test_resume.py",
     "tests/lightning/test_evaluation.py",

@@ -29,6 +29,6 @@ def test_pinning():
 
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_typed_storage():
-    rebuild, (untyped, dtype) = compat.reduce_to_untyped(torch.arange(3).storage())
+    rebuild, (untyped, dtype) = compat.reduce_storage(torch.arange(3).storage(), {})
     assert type(untyped) is torch.UntypedStorage
     assert rebuild(untyped, dtype).tolist() == [0, 1, 2]

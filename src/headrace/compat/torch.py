@@ -1,8 +1,10 @@
 """Every private or undocumented name of torch that headrace uses."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_typed_storage
 from torch.utils.data._utils import collate, pin_memory, worker
@@ -30,7 +32,19 @@ def pinned(batch: Any) -> Any:
     return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
 
 
-def reduce_to_untyped(storage: torch.TypedStorage) -> Any:
-    """For a pickler: a typed CPU storage as its untyped one. Its own methods warn that it is deprecated."""
-    rebuild, (untyped, dtype) = reduce_typed_storage(storage)  # type: ignore[no-untyped-call]
-    return (rebuild, (untyped, dtype)) if untyped.device.type == "cpu" else NotImplemented
+def reduce_storage(storage: Any, seen: dict[tuple[int, int], Any]) -> Any:
+    """For a pickler: a CPU storage as one buffer, where torch would copy it twice. `seen` is for one `dump`."""
+    if isinstance(storage, torch.TypedStorage):  # Its own methods warn that it is deprecated.
+        rebuild, (untyped, dtype) = reduce_typed_storage(storage)  # type: ignore[no-untyped-call]
+        if untyped.device.type != "cpu":
+            return NotImplemented
+        # Older torch makes a new object for each view of a storage, and pickle would part them.
+        return rebuild, (seen.setdefault((untyped.data_ptr(), untyped.nbytes()), untyped), dtype)
+    if storage.device.type != "cpu":
+        return NotImplemented
+    content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    return _rebuild_storage, (pickle.PickleBuffer(content.data),)
+
+
+def _rebuild_storage(content: memoryview) -> torch.UntypedStorage:
+    return torch.from_numpy(np.frombuffer(content, np.uint8)).untyped_storage()

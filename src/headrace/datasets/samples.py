@@ -41,9 +41,8 @@ class SampleMaker:
     def __init__(self, catalog: Catalog, stream: Stream, *, takes_ready_batches: bool = False) -> None:
         """`takes_ready_batches`: whether `__getitems__` may give something other than a list of samples."""
         self.catalog = catalog
-        self.largest_bytes = max(
-            [1, *(each.sample_bytes for each in catalog.sources if isinstance(each, StoredSource))]
-        )
+        self._sample_bytes = {each: each.sample_bytes for each in catalog.sources if isinstance(each, StoredSource)}
+        self.largest_bytes = max([1, *self._sample_bytes.values()])
         self._batched = {
             each for each in catalog.sources if isinstance(each, IndexedSource) and _has_getitems(each.dataset)
         }
@@ -132,7 +131,7 @@ class SampleMaker:
     def _read(self, source: Source, indices: Ints, hints: ReadHints) -> list[Any] | None:
         """None if one of the samples can't be decoded."""
         hints = hints._replace(read_around=self._read_around[source])
-        part = int(MOST_BYTES_READ_AT_ONCE / self.largest_bytes) or 1
+        part = int(MOST_BYTES_READ_AT_ONCE / (self._sample_bytes.get(source, 0) + 1)) or 1
         samples = []
         try:
             with meter.timing("decode"):

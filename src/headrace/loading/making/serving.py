@@ -5,7 +5,7 @@ import random
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +18,10 @@ from headrace.system.channels import Channel
 from headrace.system.failures import pickled_error
 from headrace.system.meter import meter
 
-# A request is the number of the slot that holds it. The answer is one of these two, or a pickled `WorkerFailure`.
+# A request is the number of the slot that holds it. The answer is one of these two, or a pickled error and its trace.
 DONE = b""
 DONE_BUT_SLOT_KEPT = b"kept"
 """The user's code still holds a tensor in the slot, as a `collate_fn` does that mixes a batch into the next."""
-
-
-class WorkerFailure(NamedTuple):
-    pickled_error: bytes
-    trace: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,4 +82,4 @@ def _make_into(slot: Slot, maker: BatchMaker) -> None:
 
 
 def _failure(error: Exception) -> bytes:
-    return pickle.dumps(WorkerFailure(pickled_error(error), "".join(traceback.format_exception(error))))
+    return pickle.dumps((pickled_error(error), "".join(traceback.format_exception(error))))

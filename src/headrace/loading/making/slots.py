@@ -7,13 +7,14 @@ limits other loaders. Here a worker collates straight into a slot, and the loade
 import pickle
 import pkgutil
 import struct
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from headrace.compat.torch import reduce_to_untyped
+from headrace.compat.torch import reduce_storage
 from headrace.formats.common.tensors import TENSOR_DTYPES, from_tensor, to_tensor
 from headrace.system.shared_file import SharedFile
 
@@ -58,7 +59,7 @@ class Slot(SharedFile):
 
         try:
             # The pickler passes long bytes and buffers on as they are, so each is copied once.
-            _Pickler(SimpleNamespace(write=pieces.append), protocol=5, buffer_callback=stays_inside).dump(value)
+            _Pickler(SimpleNamespace(write=pieces.append), stays_inside).dump(value)
             pickle_start = self._append([pickle.PickleBuffer(each).raw() for each in pieces])
             table_start = self._append([pickle.dumps(table)])
             _HEAD.pack_into(self.memory, 0, pickle_start, table_start)
@@ -100,15 +101,16 @@ def _address(buffer: memoryview) -> int:
 class _Pickler(pickle.Pickler):
     """Gives the memory of tensors to pickle as buffers. They keep their strides and their classes."""
 
+    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool]) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self._storages: dict[tuple[int, int], Any] = {}
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is torch.Tensor:
             return _reduce_tensor(value)
-        if kind is torch.TypedStorage:
-            return reduce_to_untyped(value)
-        if kind is torch.UntypedStorage and value.device.type == "cpu":
-            content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()
-            return _rebuild_storage, (pickle.PickleBuffer(content.data),)
+        if kind is torch.TypedStorage or kind is torch.UntypedStorage:
+            return reduce_storage(value, self._storages)
         if isinstance(value, type) and value.__module__ == "__main__":
             # A spawned worker has a copy of the script's class, which pickle would refuse.
             return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
@@ -130,7 +132,3 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 def _rebuild_tensor(content: memoryview, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     return to_tensor(np.ndarray(shape, TENSOR_DTYPES[dtype], content, 0, strides), dtype)
-
-
-def _rebuild_storage(content: memoryview) -> torch.UntypedStorage:
-    return torch.from_numpy(np.frombuffer(content, np.uint8)).untyped_storage()

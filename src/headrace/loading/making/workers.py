@@ -124,8 +124,8 @@ class Workers:
         if answer is None:
             raise _runtime_error(f"The worker that was making {awaited} {child.cause_of_death()}")
         if answer not in (DONE, DONE_BUT_SLOT_KEPT):
-            failure = pickle.loads(answer)
-            raise pickle.loads(failure.pickled_error) from WorkerTracebackError(f"\n{failure.trace}")
+            error, trace = pickle.loads(answer)
+            raise pickle.loads(error) from WorkerTracebackError(f"\n{trace}")
         loan.forks = runtime.forks if answer == DONE else None
         return loan
 
