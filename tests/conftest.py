@@ -35,5 +35,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
+def _no_seed_from_another_test():
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

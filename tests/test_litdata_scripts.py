@@ -240,8 +240,6 @@ def test_split(low):
         ("from headrace import StreamingRawDataset", "list_files(location)"),
         ("from headrace.streaming import Cache", "optimize()"),
         ("from headrace.streaming.resolver import Dir", "cache_dir="),
-        ("from headrace.processing.readers import ParquetReader", "plain fn"),
-        ("from headrace.utilities.encryption import RSAEncryption", "bucket's own"),
     ],
 )
 def test_what_cannot_run_stops_with_its_replacement(low, both, line, replacement):

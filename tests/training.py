@@ -24,7 +24,7 @@ class Recorder(L.LightningModule):
 
     def learn(self, batch):
         for part in batch if isinstance(batch, list) else [batch]:
-            self.window += (part["id"] if isinstance(part, dict) else part).tolist()
+            self.window += [] if part is None else (part["id"] if isinstance(part, dict) else part).tolist()
         if self.hook:
             self.hook(self, "train")
         return self.weight.sum()

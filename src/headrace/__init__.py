@@ -4,8 +4,6 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from headrace.compat.litdata import names as _litdata_names
-
 if TYPE_CHECKING:
     from headrace.datasets.mixtures import CombinedStreamingDataset, ParallelStreamingDataset
     from headrace.datasets.streaming import StreamingDataset, train_test_split
@@ -69,13 +67,19 @@ __all__ = [
     "train_test_split",
 ]
 
-sys.meta_path.append(_litdata_names.MissingModules)
-
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise _litdata_names.missing_name(__name__, name)
-    return getattr(import_module(f"headrace.{_HOMES[name]}"), name)
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise import_module("headrace.compat.litdata.names").missing_name(__name__, name)
+    if name == "HeadraceError":
+        return import_module("headrace.errors").HeadraceError
+    import_module("headrace.system")  # On Windows it says why nothing else would load.
+    value = getattr(import_module(f"headrace.{_HOMES[name]}"), name)
+    if "torch.serialization" in sys.modules:
+        import_module("headrace.loading.stored_names").allow_in_checkpoints()
+    return value
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from headrace.errors import HeadraceError, brief
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
 
-def whole_number(name: str, value: Any, *, least: int = 1) -> int:
+def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
     """`value` as a Python int. NumPy integers pass; they would make a checkpoint unloadable if kept."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
@@ -19,6 +19,8 @@ def whole_number(name: str, value: Any, *, least: int = 1) -> int:
         number = None
     if number is None or number < least:
         raise HeadraceError(f"{name} must be a whole number, {least} or more, but is {brief(value)}.")
+    if most is not None and number > most:
+        raise HeadraceError(f"{name} must be at most {most:,}, but is {brief(value)}.")
     return number
 
 

@@ -2,11 +2,12 @@ import io
 import json
 import logging
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
 
@@ -166,10 +167,36 @@ def test_an_unweighted_combination_changes_at_its_next_epoch(folders):
         before + middle + after[:8] == run_steps(mixture(folders, {1: None, 2: None}), Layout(), 15, batch_size=50)[0]
     )
     assert {source: len(set(drawn)) for source, drawn in by_source(after[8:]).items()} == {1: 50, 2: 700, 3: 5000}
-    state = run_steps(changed, Layout(), 1, state, batch_size=50)[1]
-    with pytest.warns(UserWarning, match="Epoch 2 can't be finished without 's3'"):
-        steps, state = run_steps(mixture(folders, {1: None, 2: None}), Layout(), 15, state, batch_size=50)
-    assert (len({id_ for step in steps for id_ in step}), state["epoch"]) == (750, 4)
+
+
+@given(st.booleans(), st.lists(st.integers(1, 30), min_size=2, max_size=2), st.permutations([1, 2, 3]), layouts(12))
+def test_an_epoch_goes_on_without_sources_that_were_removed(folders, shuffle, stops, order, layout):
+    def loader(sources, state=None):
+        dataset = mixture(folders, dict.fromkeys(sorted(sources)))
+        loader = StreamingDataLoader(dataset, 12, shuffle=shuffle, drop_last=False)
+        if state:
+            loader.load_state_dict(state)
+        return loader
+
+    def source_of(id_):
+        return next(iter(by_source([[id_]])))
+
+    expected, state = torch.cat(list(loader(order))).tolist(), None
+    for number, stop in enumerate(stops):
+        running = loader(order[number:], state)
+        taken = [id_ for batch in islice(running, min(stop, (len(expected) - 1) // 12)) for id_ in batch.tolist()]
+        assert taken == expected[: len(taken)]
+        state = running.state_dict()
+        expected = [id_ for id_ in expected[len(taken) :] if source_of(id_) != order[number]]
+        assume(expected)
+    last = loader(order[2:], loader(order[2:], state).state_dict())
+    if len(expected) >= 24:
+        options = {"global_batch_size": 12, "shuffle": shuffle, "drop_last": False}
+        assert run_steps(last.dataset, layout, 1, state, **options)[0] == [sorted(expected[:12])]
+    assert torch.cat(list(last)).tolist() == expected
+    assert sorted(torch.cat(list(last)).tolist()) == sorted(
+        last.dataset._headrace_catalog().sources[0].read(np.arange(len(last.dataset)))
+    )
 
 
 @pytest.mark.parametrize("view", [lambda data: data, lambda data: train_test_split(data, [0.5, 0.5])[0]])

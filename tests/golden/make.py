@@ -5,6 +5,7 @@ Run it once for each new version of the format, the order or the state, into a n
 
 import json
 import sys
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,8 @@ def loaders(folder):
 
 
 def take(loader, count):
-    return [next(iter(loader)).tolist() for _ in range(count)]
+    epochs = chain.from_iterable(repeat(loader))
+    return [next(epochs).tolist() for _ in range(count)]
 
 
 def fit(folder, steps, checkpoint=None):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.strategies import DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
@@ -105,7 +106,7 @@ def test_the_position_survives_renaming_and_subclassing(path, tmp_path):
     assert fit(StreamingDataLoader(StreamingDataset(path), 4, shuffle=True), checkpoint=checkpoints[2])[0] == steps
 
 
-def test_without_the_entry_point_the_data_module_resumes_and_a_loader_warns(path, tmp_path, monkeypatch):
+def test_without_the_entry_point_the_data_module_resumes_and_a_loader_says_what_to_add(path, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "lightning.pytorch.trainer.connectors.callback_connector._load_external_callbacks", lambda _: []
     )
@@ -115,8 +116,9 @@ def test_without_the_entry_point_the_data_module_resumes_and_a_loader_warns(path
     def loader():
         return StreamingDataLoader(StreamingDataset(path), 4, shuffle=True)
 
-    with pytest.warns(UserWarning, match=r"Trainer\(callbacks=headrace.lightning.callbacks\(\)\)"):
-        fit(loader())
+    with pytest.raises(HeadraceError, match=r"Trainer\(callbacks=headrace.lightning.callbacks\(\)\)"):
+        fit(loader(), tmp_path)
+    assert fit(loader())[0] == steps
     assert fit(loader(), checkpoint=checkpoints[2], callbacks=headrace.lightning.callbacks())[0] == steps
 
 
@@ -245,7 +247,11 @@ def test_outside_a_trainer_it_has_a_state_of_its_own(path):
             "layout that headrace does not know",
         ),
         (lambda saved: saved["loops"]["fit_loop"]["epoch_progress"]["total"].update(new=0), "layout"),
-        (lambda saved: saved["headrace"].update(version=2), "Upgrade headrace"),
+        (lambda saved: saved["headrace"].update(version=3), "Upgrade headrace"),
+        (lambda saved: saved["headrace"].update(batches=-1), "batches must be"),
+        (lambda saved: saved["headrace"].update(accumulate=0), "accumulate must be"),
+        (lambda saved: saved["headrace"].update(loaders=None), "damaged in 'loaders'"),
+        (lambda saved: saved["headrace"].update(random=[b"x"]), "random state is damaged"),
         (lambda saved: saved["headrace"]["loaders"][0].update(seed=1), "saved with seed=1"),
     ],
 )
@@ -255,7 +261,7 @@ def test_a_checkpoint_that_cant_be_resumed_exactly_is_refused(edit, message, pat
     edit(saved)
     torch.save(saved, checkpoint)
     with pytest.raises(HeadraceError, match=message):
-        fit(module(path), checkpoint=checkpoint)
+        fit(module(path, seed=42), checkpoint=checkpoint)
 
 
 def test_a_checkpoint_from_another_loader_warns_and_keeps_its_epoch(path, tmp_path):
@@ -335,5 +341,33 @@ def test_a_trainer_leaves_no_setting_on_a_loader_and_ignores_an_earlier_look():
 def test_trainer_flags_that_cant_be_honoured_say_so(path):
     with pytest.raises(HeadraceError, match="overfit_batches.*limit_train_batches"):
         fit(module(path), overfit_batches=1)
-    with pytest.warns(UserWarning, match="passes over 1 batch.*such as 6"):
-        fit(module(path, weights=[1]), limit_train_batches=5, accumulate_grad_batches=2)
+    with pytest.raises(HeadraceError, match="overfit_batches.*limit_train_batches"):
+        fit(StreamingDataLoader(range(8), 2), overfit_batches=1)
+
+
+def test_the_batch_size_finder_needs_a_batch_size(path, tmp_path):
+    def search(data):
+        tuner = Tuner(quiet_trainer(max_epochs=1, default_root_dir=tmp_path))
+        return tuner.scale_batch_size(Recorder(), datamodule=data, max_trials=2)
+
+    assert search(module(path, path)) >= 4
+    with pytest.raises(HeadraceError, match="finder tries values of batch_size"):
+        search(module(path, batch_size=None, global_batch_size=8))
+
+
+@pytest.mark.parametrize("kind", ["loader", "global", "data module", "sampler"])
+def test_deepspeed_can_read_the_batch_size(kind, path):
+    class AsksAsDeepSpeed(SingleDeviceStrategy):
+        def setup(self, trainer):
+            self.size = DeepSpeedStrategy._auto_select_batch_size(self)
+            super().setup(trainer)
+
+    data = {
+        "loader": StreamingDataLoader(StreamingDataset(path), 4, shuffle=True),
+        "global": StreamingDataLoader(StreamingDataset(path), global_batch_size=4, shuffle=True),
+        "data module": module(path),
+        "sampler": DataLoader(range(40), batch_sampler=StreamingSampler(StreamingDataset(path), 4)),
+    }[kind]
+    strategy = AsksAsDeepSpeed()
+    assert fit(data, strategy=strategy)[0] == fit(module(path))[0]
+    assert strategy.size == 4

@@ -4,6 +4,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.strategies import DDPStrategy
 from torchmetrics import SumMetric
 from torchmetrics.classification import BinaryAccuracy
 
@@ -101,12 +102,57 @@ def test_pad_last_gives_one_shape_and_the_exact_value(count, batch_size, tmp_pat
         assert outcome["value"] == [pytest.approx(scores(count), rel=1e-7), [batch_size]]
 
 
-def test_repeats_that_cannot_be_avoided_are_counted_in_a_warning(tmp_path):
-    data = numbered(tmp_path, 10)
-    for outcome in on_ranks(3, outcome_of, lambda: evaluate(3, val=data, batch_size=1)):
-        (warning,) = outcome["warnings"]
-        assert warning.startswith("2 sample(s) come twice")
-        assert "pad_last" in warning
+class Averager(Scorer):
+    """Logs plain numbers, and keeps a list, as most models do."""
+
+    def __init__(self, on_step=False):
+        super().__init__()
+        self.on_step, self.seen = on_step, []
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.norm(batch["id"][:, None].float())
+        self.seen += batch["id"].tolist() if not self.trainer.sanity_checking else []
+        for name, value in (("one", 1.0), ("mean", batch["id"].float().mean())):
+            self.log(name, value, sync_dist=True, on_step=self.on_step, on_epoch=True)
+
+    test_step = validation_step
+
+
+def average(devices, call, model, **options):
+    trainer = quiet_trainer(devices=devices, max_epochs=1, num_sanity_val_steps=2)
+    getattr(trainer, call)(model, datamodule=StreamingDataModule(num_workers=0, **options))
+    return {name: float(value) for name, value in trainer.callback_metrics.items()}, model.seen
+
+
+@pytest.mark.parametrize(
+    ("count", "devices", "size", "call"),
+    [(21, 2, 4, "validate"), (1001, 3, 8, "test"), (5, 2, 1, "validate"), (4, 3, 1, "fit"), (3, 2, 1, "fit")],
+)
+def test_a_logged_mean_is_that_of_one_device(count, devices, size, call, tmp_path):
+    data = numbered(tmp_path, count)
+    splits = {"train": numbered(tmp_path / "train", 12), "val": data, "test": data}
+    outcomes = on_ranks(
+        devices, lambda: average(devices, call, Averager(), batch_size=2, eval_batch_size=size, **splits)
+    )
+    assert [values for values, _ in outcomes] == [{"one": 1, "mean": pytest.approx((count - 1) / 2)}] * devices
+    assert sorted(id_ for _, seen in outcomes for id_ in seen) == list(range(count))
+
+
+def test_several_sets_that_the_ranks_do_not_divide(tmp_path):
+    sets = [numbered(tmp_path / str(count), count) for count in (5, 3)]
+    for values, _ in on_ranks(2, lambda: average(2, "validate", Averager(), val=sets, batch_size=1)):
+        assert (values["mean/dataloader_idx_0"], values["mean/dataloader_idx_1"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("count", "on_step", "cause"),
+    [(10, True, "each step talks to the other ranks"), (2, False, "a rank that had none")],
+)
+def test_a_repeat_that_cannot_be_kept_out_of_a_metric_is_refused(count, on_step, cause, tmp_path):
+    data = numbered(tmp_path, count)
+    for outcome in on_ranks(3, outcome_of, lambda: average(3, "validate", Averager(on_step), val=data, batch_size=1)):
+        assert cause in outcome["error"]
+        assert "pad_last=True" in outcome["error"]
 
 
 def predict(devices, data, **options):
@@ -129,10 +175,18 @@ def test_predict_gives_each_sample_once_with_its_index(options, tmp_path):
         assert sorted(id_ for each in outcomes for id_ in each["value"][0]) == list(range(500, 600))
 
 
-def test_predict_warns_with_fewer_samples_than_ranks(tmp_path):
-    data = numbered(tmp_path, 2)
-    for outcome in on_ranks(3, outcome_of, lambda: predict(3, data, batch_size=4)):
-        assert outcome["warnings"][0].startswith("1 sample(s) are predicted twice")
+@pytest.mark.parametrize("count", [1, 5])
+def test_predict_repeats_nothing_under_a_subclass_of_ddp_or_with_fewer_samples_than_ranks(count, tmp_path):
+    class Own(DDPStrategy):
+        pass
+
+    def rank():
+        trainer = quiet_trainer(devices=2, strategy=Own(), callbacks=[Writer()])
+        batches = trainer.predict(Scorer(), StreamingDataModule(predict=data, batch_size=1, num_workers=0))
+        return [id_ for batch in batches for id_ in batch.tolist()]
+
+    data = numbered(tmp_path, count)
+    assert sorted(id_ for ids in on_ranks(2, rank) for id_ in ids) == list(range(count))
 
 
 def test_indices_run_on_through_concatenated_datasets(tmp_path):

@@ -11,8 +11,9 @@ from datetime import timedelta
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from headrace import StreamingDataLoader, StreamingDataModule, StreamingDataset, StreamingSampler
@@ -52,6 +53,11 @@ class OwnModule(L.LightningDataModule):
         return DataLoader(range(2))
 
 
+class IdsOnly(StreamingDataLoader):
+    def __iter__(self):
+        return (batch["id"] for batch in super().__iter__())
+
+
 class InterruptionError(Exception):
     pass
 
@@ -74,6 +80,14 @@ class Case:
     stop: str | None = None
     estimates: bool = False
     steps: int = 18
+
+
+def accumulating(hook, count, epoch=None, step=None):
+    def change(trainer, *_):
+        if epoch == trainer.current_epoch or step == trainer.global_step:
+            trainer.accumulate_grad_batches = count
+
+    return {"callbacks": lambda: [LambdaCallback(**{hook: change})]}
 
 
 EACH_STEP, ALWAYS = {"every_n_train_steps": 1}, {"train_time_interval": timedelta(microseconds=1)}
@@ -120,6 +134,29 @@ CASES = {
     "two loaders": Case(
         EACH_STEP,
         data=loaders(lambda data: [StreamingDataLoader(each, 4, shuffle=True) for each in (data, range(100, 116))]),
+    ),
+    "two loaders, until the longer ends": Case(
+        EACH_STEP,
+        data=loaders(
+            lambda data: CombinedLoader(
+                [StreamingDataLoader(each, 4, shuffle=True) for each in (data, range(100, 112))], "max_size"
+            )
+        ),
+    ),
+    "a subclass with its own iterator": Case(EACH_STEP, data=loaders(lambda data: IdsOnly(data, 4, shuffle=True))),
+    "weighted, limit inside a window": Case(
+        ALWAYS, HALVES | {"limit_train_batches": 3}, data_module(weights=[1]), steps=6
+    ),
+    "accumulation set at one epoch": Case(EACH_STEP, accumulating("on_train_epoch_start", epoch=1, count=4), steps=10),
+    "accumulation lowered": Case(
+        ALWAYS, accumulating("on_train_epoch_start", epoch=1, count=2) | {"accumulate_grad_batches": 3}, steps=8
+    ),
+    "accumulation set in mid-epoch": Case(ALWAYS, accumulating("on_train_batch_start", step=3, count=2), steps=11),
+    "accumulation schedule and skipped steps": Case(
+        EACH_STEP,
+        {"callbacks": lambda: [GradientAccumulationScheduler({0: 2})]},
+        data_module(skip_steps={1: 1, 3: 2}),
+        steps=6,
     ),
     "accumulation schedule": Case(
         EACH_STEP, {"callbacks": lambda: [GradientAccumulationScheduler({0: 1, 1: 3})]}, steps=10

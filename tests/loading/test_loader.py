@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import nullcontext
 
 import numpy as np
 import psutil
@@ -69,8 +68,12 @@ def test_ranks_stay_in_step_and_every_kept_sample_counts_once(count, ranks, batc
         StreamingDataLoader(range(count), batch_size, topology=Topology(n, ranks), **options) for n in range(ranks)
     ]
     repeats = 0 if pad else (-count % ranks if batch_size == 1 else max(0, ranks - count))
-    with pytest.warns(UserWarning, match=rf"{repeats} sample\(s\) come twice.*pad_last") if repeats else nullcontext():
-        epochs = [list(loader) for loader in loaders]
+    if repeats and not shuffle:
+        for loader in loaders:
+            with pytest.raises(HeadraceError, match=rf"{repeats} sample\(s\) would count twice.*pad_last"):
+                next(iter(loader))
+        return
+    epochs = [list(loader) for loader in loaders]
     assert {len(epoch) for epoch in epochs} == {len(loader) for loader in loaders} == {len(epochs[0])}
     batches = [batch for epoch in epochs for batch in epoch]
     if pad:
@@ -135,16 +138,6 @@ def test_resuming_reads_nothing_to_get_there_at_any_position():
     assert len(json.dumps(resumed.state_dict())) < 1000
 
 
-def test_a_shuffled_loader_goes_on_and_an_unshuffled_one_starts_again():
-    shuffled, ordered = (StreamingDataLoader(range(12), 3, shuffle=each) for each in (True, False))
-    assert flat([next(iter(shuffled)), *shuffled]) == flat(StreamingDataLoader(range(12), 3, shuffle=True))
-    assert flat([next(iter(ordered)), next(iter(ordered))]) == [0, 1, 2, 0, 1, 2]
-    ordered.load_state_dict(ordered.state_dict())
-    assert flat(ordered) == list(range(3, 12))
-    ordered.skip(3)
-    assert [flat(ordered), flat(ordered)] == [[9, 10, 11], list(range(12))]
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_skip_takes_effect_inside_a_loop_and_batch_at_follows_it(workers):
     plain = StreamingDataLoader(range(40), 4, shuffle=True)
@@ -200,7 +193,7 @@ def test_a_state_fits_only_its_own_data_and_seed_but_the_data_may_move(tmp_path)
         (StreamingDataLoader(StreamingDataset(write(tmp_path / "b", range(1, 10)))), state, "its samples differ"),
         (StreamingDataLoader(StreamingDataset(write(tmp_path / "c", range(12)))), state, "had 9 samples"),
         (StreamingDataLoader(StreamingDataset(tmp_path / "moved", subsample=0.5)), state, r"now as subsample\(1/2\)"),
-        (StreamingDataLoader(range(9)), state | {"version": 2}, "Upgrade headrace"),
+        (StreamingDataLoader(range(9)), state | {"version": 3}, "Upgrade headrace"),
         (StreamingDataLoader(range(9)), state | {"sources": "{"}, "damaged"),
         (StreamingDataLoader(range(9)), {"dataset": {}}, "not the state of a headrace loader"),
     ]:
@@ -239,9 +232,6 @@ def test_the_sampler_gives_a_plain_data_loader_the_same_order():
     expected = StreamingDataLoader(range(50), 8, seed=3, shuffle=True)
     assert [flat(DataLoader(range(50), batch_sampler=sampler)) for _ in range(2)] == [flat(expected), flat(expected)]
     assert sampler.state_dict() == expected.state_dict()
-    next(iter(DataLoader(range(50), batch_sampler=sampler, num_workers=1)))
-    with pytest.warns(UserWarning, match="workers take indices ahead"):
-        sampler.state_dict()
 
 
 def test_pad_collate():

@@ -1,5 +1,6 @@
 """Each source of the topology, in the order in which they count."""
 
+import gc
 import json
 import logging
 import subprocess
@@ -12,7 +13,7 @@ import torch
 from headrace import HeadraceError, StreamingDataLoader, Topology, VertexAIEnvironment
 from headrace.errors import HeadraceWarning
 from tests.topology.ranks import join_group, on_ranks, outcome_of
-from tests.training import quiet_trainer
+from tests.training import Recorder, quiet_trainer
 
 needs_meshes = pytest.mark.skipif(torch.__version__ < "2.4", reason="This torch has no meshes with named groups.")
 
@@ -158,18 +159,37 @@ def first_batch(**options):
     return next(iter(StreamingDataLoader(range(64), 2, **options))).tolist()
 
 
-def test_groups_of_unknown_purpose_draw_one_warning():
+def test_groups_of_unknown_purpose_must_be_explained():
     def rank():
-        join_group()
-        before = outcome_of(first_batch)
+        number = join_group()
+        before = first_batch()
         for members in ([0, 1], [2, 3]):
             torch.distributed.new_group(members)
-        return before, outcome_of(lambda: first_batch() + first_batch())
+        model = Recorder()
+        quiet_trainer(devices=4, max_steps=1).fit(model, StreamingDataLoader(range(64), 2))
+        return before, outcome_of(first_batch)["error"], first_batch(topology=Topology(number // 2, 2)), model.steps
 
-    for number, (before, after) in enumerate(on_ranks(4, rank)):
-        assert before == {"value": [2 * number, 2 * number + 1], "error": None, "warnings": []}
-        (warning,) = after["warnings"]
-        assert "tensor or pipeline parallelism" in warning
+    for number, (before, error, told, steps) in enumerate(on_ranks(4, rank)):
+        assert before == [2 * number, 2 * number + 1]
+        assert "tensor or pipeline parallelism" in error
+        assert "topology=" in error
+        assert (told, steps) == ([[0, 1], [2, 3]][number // 2], [list(range(8))])
+
+
+@needs_meshes
+def test_a_mesh_is_not_missed_after_the_collector_is_frozen():
+    from torch.distributed.device_mesh import init_device_mesh
+
+    def rank(shape, names):
+        join_group()
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        gc.freeze()
+        return outcome_of(first_batch), mesh.ndim
+
+    lightnings = ("data_parallel", "tensor_parallel")
+    assert [each["value"] for each, _ in on_ranks(4, rank, (2, 2), lightnings)] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert [each["value"] for each, _ in on_ranks(2, rank, (1, 2), lightnings)] == [[0, 1], [0, 1]]
+    assert all("need the same batch" in each["error"] for each, _ in on_ranks(2, rank, (2,), ("tp",)))
 
 
 @needs_meshes

@@ -29,7 +29,7 @@ def take(loader, count):
     return batches
 
 
-def as_functions(ranks, accumulate=1):
+def as_steps(ranks, accumulate=1):
     starts = range(0, len(ranks[0]), accumulate)
     return [sorted(id_ for rank in ranks for batch in rank[n : n + accumulate] for id_ in batch) for n in starts]
 
@@ -66,8 +66,8 @@ def test_three_ranks_then_two_then_one(way, data, tmp_path):
         fabric.save(tmp_path / "state", {"loader": loader})
         return batches
 
-    steps = [step for devices, end in LEGS for step in as_functions(on_ranks(devices, leg, devices, end), 2)]
-    assert steps == as_functions([take(loader_of(data), 18)])
+    steps = [step for devices, end in LEGS for step in as_steps(on_ranks(devices, leg, devices, end), 2)]
+    assert steps == as_steps([take(loader_of(data), 18)])
 
 
 @pytest.mark.skipif(not hasattr(strategies, "ModelParallelStrategy"), reason="This Lightning has no such strategy.")
@@ -95,8 +95,49 @@ def test_a_tensor_parallel_mesh_with_sharded_checkpoints(way, data, tmp_path):
     for replicas, end in LEGS:
         ranks = on_ranks(2 * replicas, leg, replicas, end)
         assert ranks[::2] == ranks[1::2]
-        steps += as_functions(ranks[::2])
-    assert steps == as_functions([take(loader_of(data), 18)])
+        steps += as_steps(ranks[::2])
+    assert steps == as_steps([take(loader_of(data), 18)])
+
+
+@pytest.mark.skipif(not hasattr(strategies, "ModelParallelStrategy"), reason="This Lightning has no such strategy.")
+def test_a_loader_in_a_sharded_checkpoint_is_restored_or_refused(data, tmp_path):
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    def rank():
+        strategy = strategies.ModelParallelStrategy(
+            lambda model, mesh: parallelize_module(model, mesh["tensor_parallel"], ColwiseParallel()),
+            data_parallel_size=1,
+            tensor_parallel_size=2,
+        )
+        fabric = L.Fabric(accelerator="cpu", strategy=strategy, devices=2)
+        fabric.launch()
+        model = fabric.setup(torch.nn.Linear(2, 2))
+        for unaware in (loader_of(data), fabric.setup_dataloaders(loader_of(data))):
+            with pytest.raises(HeadraceError, match=r"never restores a loader.*loader.on\(fabric\)"):
+                fabric.save(tmp_path / "refused", {"model": model, "loader": unaware})
+        loader = loader_of(data).on(fabric)
+        first = take(loader, 3)
+        fabric.save(tmp_path / "saved", {"model": model, "loader": loader})
+        state = {"model": model, "loader": loader_of(data).on(fabric)}
+        fabric.load(tmp_path / "saved", state)
+        return first + take(state["loader"], 7)
+
+    assert on_ranks(2, rank) == [take(loader_of(data), 10)] * 2
+
+
+def test_the_seed_is_that_of_rank_zero_and_then_the_checkpoints(data):
+    def rank():
+        fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=2)
+        fabric.launch()
+        L.seed_everything(2**32 - 2 + fabric.global_rank)
+        loader = loader_of(data).on(fabric)
+        first = take(loader, 3)
+        L.seed_everything(5)
+        resumed = loader_of(data)
+        resumed.load_state_dict(loader.state_dict())
+        return first + take(resumed.on(fabric), 7)
+
+    assert as_steps(on_ranks(2, rank)) == as_steps([take(loader_of(data, seed=2**32 - 2), 10)])
 
 
 def test_two_vertex_nodes(data):
@@ -108,7 +149,7 @@ def test_two_vertex_nodes(data):
         fabric.launch()
         return take(loader_of(data).on(fabric), 10)
 
-    assert as_functions(in_processes(vertex_nodes(2), node)) == as_functions([take(loader_of(data), 10)])
+    assert as_steps(in_processes(vertex_nodes(2), node)) == as_steps([take(loader_of(data), 10)])
 
 
 def test_skipping_inside_the_loop(data):

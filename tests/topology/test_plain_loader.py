@@ -5,12 +5,13 @@ import os
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 import headrace
 from headrace import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset, TokensLoader, Topology
 from tests.samples import write
 from tests.topology.ranks import free_port, in_process, in_processes, join_group, on_ranks, outcome_of, vertex_nodes
+from tests.training import KeepAll, Recorder, quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -57,6 +58,56 @@ def test_disjoint_shares_and_equal_counts(shuffle, workers, data):
     assert len(set(flat(even))) == 96
 
 
+class Passing(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        yield from self.inner
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("wrap", [lambda dataset: ChainDataset([dataset]), Passing])
+def test_drop_last_reaches_a_wrapped_dataset(wrap, workers, data):
+    def rank():
+        dataset = wrap(StreamingDataset(data).select(range(7)))
+        return batches_of(DataLoader(dataset, 2, drop_last=True, num_workers=workers))
+
+    assert [len(each) for each in on_ranks(2, rank)] == [1, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 3}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_each_pass_of_a_shuffled_dataset_is_a_new_epoch(options, data):
+    def epoch(number):
+        dataset = StreamingDataset(data, shuffle=True)
+        dataset.set_epoch(number)
+        return [batches_of(DataLoader(dataset, 4, **options)) for _ in range(1 + number // 2)][-1]
+
+    dataset = StreamingDataset(data, shuffle=True)
+    next(iter(dataset))
+    loader = DataLoader(dataset, 4, **options)
+    assert [batches_of(loader) for _ in range(3)] == [epoch(number) for number in range(3)]
+    assert epoch(0) != epoch(1)
+
+
+@pytest.mark.parametrize(("workers", "wrap"), [(0, None), (2, None), (0, Passing)])
+def test_a_trainer_tells_a_plain_loaders_dataset_the_epoch(workers, wrap, data, tmp_path):
+    def fit(checkpoint=None):
+        dataset = StreamingDataset(
+            data, shuffle=True, transform={"id": lambda id_: 1000 * id_ + np.random.randint(1000)}
+        )
+        model, keeper = Recorder(estimates=not wrap), KeepAll(tmp_path / str(checkpoint is None))
+        loader = DataLoader(wrap(dataset) if wrap else dataset, 4, num_workers=workers, drop_last=True)
+        quiet_trainer(max_epochs=3, limit_train_batches=24, callbacks=[keeper]).fit(model, loader, ckpt_path=checkpoint)
+        return model.steps, keeper.paths
+
+    steps, checkpoints = fit()
+    samples = [id_ for step in steps for id_ in step]
+    assert len(set(samples)) > 0.98 * len(samples)
+    assert len({id_ // 1000 for id_ in samples}) == 101
+    assert fit(checkpoints[0])[0] == steps
+
+
 def test_one_warning_says_what_is_missing(data):
     def epochs():
         loader = DataLoader(StreamingDataset(data), 2)
@@ -64,7 +115,7 @@ def test_one_warning_says_what_is_missing(data):
 
     for outcome in on_ranks(2, outcome_of, epochs):
         (warning,) = outcome["warnings"]
-        assert all(words in warning for words in ("true length", "resume", "set_epoch", "topology=Topology()"))
+        assert all(words in warning for words in ("true length", "resume", "topology=Topology()"))
 
 
 def spawned_rank(number, dataset, port, folder):

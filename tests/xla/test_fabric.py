@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from headrace import StreamingDataLoader, StreamingDataset, Topology
+from headrace import StreamingDataLoader, StreamingDataModule, StreamingDataset, Topology
 from tests.samples import write
 from tests.topology.ranks import ROOT, outcome_of
+from tests.training import Recorder, quiet_trainer
 from tests.xla.replicas import exchange, needs_xla, with_devices
 from tests.xla.test_trainer import fail_from, numbered, with_noise
 
@@ -86,17 +87,38 @@ def test_four_devices_each_get_their_own_share(tmp_path):
         assert [len(share) for share in shares] == [2] * 4
 
 
-def wrap_both_ways(fabric):
-    ways = (StreamingDataLoader(range(8), 2).on(fabric), fabric.setup_dataloaders(StreamingDataLoader(range(8), 2)))
-    if fabric.global_rank:  # Warnings are caught for the whole process.
-        return None
-    return [outcome_of(lambda loader: len(list(loader)), loader)["warnings"] for loader in ways]
+def through_setup_dataloaders(fabric, data):
+    loader = StreamingDataLoader(StreamingDataset(data, transform=partial(fail_from, 20)), 2)
+    wrapped, taken = fabric.setup_dataloaders(loader), []
+    error = outcome_of(taken.extend, wrapped)["error"]
+    return len(taken), "the read failed" in error, outcome_of(loader.state_dict)["error"]
 
 
-def test_setup_dataloaders_says_that_it_cannot_count():
-    quiet, (warning,) = launch(2, wrap_both_ways)[0]
-    assert quiet == []
-    assert "loader.on(fabric)" in warning
+def test_under_setup_dataloaders_an_error_reaches_the_loop_and_the_state_is_refused(tmp_path):
+    for taken, raised, refusal in launch(2, through_setup_dataloaders, numbered(tmp_path, 40)):
+        assert (taken, raised) == (5, True)
+        assert "loader.on(fabric)" in refusal
+
+
+def on_two_hosts(fabric):
+    """Ordinals 0 and 2 are on one host, and 1 and 3 on the other, as a pod's wiring may have it."""
+    import torch_xla
+    from torch_xla import runtime
+
+    from headrace.topology import xla
+
+    exchange(None)
+    runtime.local_device_count, runtime.host_index = lambda: 2, lambda: runtime.global_ordinal() % 2
+    runtime.local_ordinal = lambda: torch_xla.device().index // 2
+    if fabric.global_rank == 0:  # These hosts share a process, so the answer can't be kept for it.
+        xla._first_rank_of_host = xla._first_rank_of_host.__wrapped__
+    exchange(None)
+    topology = Topology.detect(fabric)
+    return topology.rank, topology.ranks_per_node
+
+
+def test_a_hosts_replicas_are_neighbours_whatever_their_ordinals():
+    assert launch(4, on_two_hosts) == [[0, 2], [2, 2], [1, 2], [3, 2]]
 
 
 def test_the_runtime_is_left_alone(tmp_path):
@@ -110,20 +132,89 @@ def test_the_runtime_is_left_alone(tmp_path):
     assert with_devices(2, run) == [[2, 2, 2], False]
 
 
-def test_spmd_gives_one_share_to_each_host():
+def as_host(index, count):
+    """CPU devices can't span processes, so the pod is make-believe. Returns the specs that tensors are sent with."""
+    import torch_xla
+    from torch_xla import runtime
+    from torch_xla.core import xla_model
+
+    runtime.use_spmd()
+    torch_xla.device()
+    assert (runtime.global_runtime_device_count(), Topology.detect().world_size) == (2, 1)
+    runtime.process_index, runtime.process_count = lambda: index, lambda: count
+    send, sent = xla_model.send_cpu_data_to_device, []
+
+    def recording(tensor, device, spec=None):
+        sent.append([list(tensor.shape), spec.minibatch, spec.can_apply(tensor)])
+        return send(tensor, device, spec)
+
+    xla_model.send_cpu_data_to_device = recording
+    return sent
+
+
+def pairs(count):
+    return [{"x": torch.full((4,), number), "y": number} for number in range(count)]
+
+
+def local_rows(tensor):
+    import torch_xla
+
+    return [len(shard) for shard, _ in torch_xla._XLAC._get_local_shards([tensor])[0]]
+
+
+@pytest.mark.parametrize("given", ["nothing", "one spec", "by field"])
+def test_spmd_makes_one_global_batch_of_the_hosts_shares(given):
     def run():
-        import torch_xla
-        from torch_xla import runtime
+        sent = as_host(2, 3)
+        from torch_xla.distributed import spmd
 
-        runtime.use_spmd()
-        torch_xla.device()
-        found = [runtime.global_runtime_device_count(), Topology.detect().world_size]
-        # CPU devices can't span processes, so the pod is make-believe from here on.
-        runtime.process_index, runtime.process_count = lambda: 2, lambda: 3
-        loader = StreamingDataLoader(range(6), 2).on(L.Fabric(accelerator="tpu", devices=1))
-        return found, [(batch.device.type, batch.tolist()) for batch in loader]
+        spec = spmd.ShardingSpec(spmd.Mesh([0, 1], (2, 1), ("data", "model")), ("data", "model"))
+        sharding = {"nothing": None, "one spec": spec, "by field": {"x": spec}}[given]
+        loader = StreamingDataLoader(pairs(600), 4, seed=1).on(
+            L.Fabric(accelerator="tpu", devices=1), input_sharding=sharding
+        )
+        batch = next(iter(loader))
+        return batch["y"].tolist(), [local_rows(batch[key]) for key in "xy"], sent, loader.state_dict()["step"]
 
-    assert with_devices(2, run) == [[2, 1], [["xla", [4, 5]]]]
+    assert with_devices(2, run) == [[8, 9, 10, 11], [[2, 2], [2, 2]], [[[4, 4], True, True], [[4], True, True]], 1]
+
+
+def test_spmd_gives_every_host_the_whole_batch_if_the_mesh_does_not_split_it_over_all_devices():
+    def run():
+        sent = as_host(2, 3)
+        from torch_xla.distributed import spmd
+
+        spec = spmd.ShardingSpec(spmd.Mesh([0, 1], (1, 2), ("data", "model")), ("data", "model"))
+        loader = StreamingDataLoader(pairs(24), global_batch_size=6, seed=1)
+        return next(iter(loader.on(L.Fabric(accelerator="tpu", devices=1), input_sharding=spec)))["y"].tolist(), sent
+
+    assert with_devices(2, run) == [list(range(6)), [[[6, 4], False, True], [[6], False, False]]]
+
+
+def test_spmd_refuses_shares_that_xla_would_take_for_the_whole():
+    def run():
+        as_host(1, 2)
+        fabric = L.Fabric(accelerator="tpu", devices=1)
+        ways = [
+            fabric.setup_dataloaders(StreamingDataLoader(pairs(24), 4)),
+            StreamingDataLoader(pairs(24), 3, seed=1).on(fabric),
+        ]
+        return [outcome_of(list, loader)["error"] for loader in ways]
+
+    untold, uneven = with_devices(2, run)
+    assert "loader.on(fabric)" in untold
+    assert "2 devices must divide" in uneven
+
+
+def test_spmd_under_the_trainer(tmp_path):
+    def run():
+        sent, model = as_host(1, 2), Recorder()
+        data = StreamingDataModule(range(64), global_batch_size=8, shuffle=False, num_workers=0)
+        model.save_to = tmp_path / "end.ckpt"
+        quiet_trainer(accelerator="tpu", max_steps=2).fit(model, data)
+        return model.steps, sent[-2:], torch.load(model.save_to)["headrace"]["loaders"][0]["offset"]
+
+    assert with_devices(2, run) == [[[4, 5, 6, 7], [12, 13, 14, 15]], [[[4], True, True]] * 2, 16]
 
 
 def test_the_example_starts_and_resumes(tmp_path):

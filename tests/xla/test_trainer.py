@@ -107,3 +107,25 @@ def test_the_tpu_config_starts_and_resumes(tmp_path):
     assert with_devices(2, run, 2) == ["epoch=0-step=2.ckpt", "last.ckpt"]
     assert with_devices(2, run, 4) == ["epoch=0-step=4.ckpt", "last.ckpt"]  # A fresh run would leave the old one.
     assert torch.load(tmp_path / "run" / "last.ckpt")["headrace"]["loaders"][0]["offset"] == 4 * 64
+
+
+class WithDropout(Recorder):
+    def learn(self, batch):
+        self.window += [int(torch.rand((), device=self.device).cpu() * 10**6)]
+        return self.weight.sum()
+
+    def windows(self):
+        return exchange(self.window)
+
+
+def test_the_devices_random_numbers_go_on_after_a_resume(tmp_path):
+    def run(checkpoint=None):
+        model, saver = WithDropout(), KeepAll(tmp_path / str(checkpoint is None), every_n_train_steps=3)
+        model.save_to = tmp_path / "end.ckpt"
+        trainer = quiet_trainer(accelerator="tpu", devices=2, max_steps=6, callbacks=[saver], default_root_dir=tmp_path)
+        trainer.fit(model, StreamingDataModule(range(64), batch_size=2, num_workers=0), ckpt_path=checkpoint)
+        return torch.load(model.save_to)["steps"]
+
+    unbroken = with_devices(2, run)
+    assert len({tuple(step) for step in unbroken}) == 6
+    assert with_devices(2, run, tmp_path / "True" / "0000.ckpt") == unbroken

@@ -1,5 +1,6 @@
 """Every private or undocumented name of torch that headrace uses."""
 
+import copy
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_typed_storage
 from torch.utils.data._utils import collate, pin_memory, worker
+
+from headrace.compat.stack import callers
 
 
 def set_worker_info(*, number: int, count: int, seed: int, dataset: Any) -> None:
@@ -48,3 +51,26 @@ def reduce_storage(storage: Any, seen: dict[tuple[int, int], Any]) -> Any:
 
 def _rebuild_storage(content: memoryview) -> torch.UntypedStorage:
     return torch.from_numpy(np.frombuffer(content, np.uint8)).untyped_storage()
+
+
+def calling_loader_drops_last() -> bool:
+    """A `DataLoader` never tells its dataset, so ask the fetcher that is calling, through any wrappers in between."""
+    for frame in callers("data._utils.fetch:__init__", "data._utils.fetch:fetch"):
+        fetcher = frame.f_locals.get("self")
+        return type(fetcher).__name__ == "_IterableDatasetFetcher" and bool(getattr(fetcher, "drop_last", False))
+    return False
+
+
+def batches_given_by_calling_loader() -> Callable[[], int] | None:
+    """If a `DataLoader` is taking indices for its workers: tells how many batches it has given to the loop."""
+    for frame in callers("data.dataloader:_try_put_index"):
+        attributes = vars(frame.f_locals["self"])  # The iterator itself would keep its workers alive.
+        return lambda: int(attributes["_num_yielded"])
+    return None
+
+
+def copy_of_loader(loader: Any, sampler: Any, replacement: Any) -> Any:
+    """A `DataLoader` like this one, with another sampler and no workers yet."""
+    loader = copy.copy(loader)
+    vars(loader).update({name: replacement for name, value in vars(loader).items() if value is sampler}, _iterator=None)
+    return loader

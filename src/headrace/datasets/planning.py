@@ -10,6 +10,7 @@ import xxhash
 from headrace.arguments import optional_number
 from headrace.datasets.sources import Catalog, Preferences, Source
 from headrace.errors import HeadraceError, brief
+from headrace.order.depleted import Depleted
 from headrace.order.mixing import MIX_LANES, has_lanes
 from headrace.order.shuffle import ResolvedShuffle, Shuffle, resolve
 from headrace.order.streams import Concatenation, Parallel, Stream, Stretch, Track, Weighted
@@ -38,6 +39,8 @@ class Plan:
 
     catalog: Catalog
     asked: Preferences
+    default_seed: int | None = None
+    """From the host or the checkpoint."""
 
     @property
     def preferences(self) -> Preferences:
@@ -45,12 +48,16 @@ class Plan:
 
     @property
     def seed(self) -> int:
-        seed = self.preferences.seed
-        return DEFAULT_SEED if seed is None else seed
+        return next(each for each in (self.preferences.seed, self.default_seed, DEFAULT_SEED) if each is not None)
 
     @property
     def shuffled(self) -> bool:
         return bool(self.preferences.shuffle)
+
+    @property
+    def drops_last(self) -> bool:
+        asked = self.preferences.drop_last
+        return self.shuffled if asked is None else asked
 
     def fresh_tracks(self) -> list[Track]:
         """The tracks of a run that starts here."""
@@ -67,7 +74,11 @@ class Plan:
         return [self._endless_track(*each) for each in zip(sources, _keys(sources), weights, strict=True)]
 
     def stream(self, tracks: Sequence[Track], stage: int = 0) -> Stream:
+        """`tracks` has one for each source, and then those of sources that were removed."""
         unit_edges = [source.unit_edges for source in self.catalog.sources]
+        tracks, removed = tracks[: len(unit_edges)], tracks[len(unit_edges) :]
+        if self.catalog.kind == "concatenated" and removed:
+            return Depleted(self.seed, tracks, unit_edges, removed)
         if self.catalog.kind == "concatenated":
             return Concatenation(self.seed, tracks, unit_edges)
         if self.catalog.kind == "parallel":

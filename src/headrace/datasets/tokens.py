@@ -24,6 +24,8 @@ class TokensLoader:
             loss leaves padding out. Unsigned labels then become int64.
     """
 
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
+
     block_size: int | None = None
     _: KW_ONLY
     boundaries: bool = False

@@ -9,19 +9,19 @@ from headrace.lightning.monitor import DataMonitorBase
 __all__ = ["DataMonitor", "StreamingDataModule", "callbacks"]
 
 
-class ExactResume(ExactResumeBase, Callback):
+class ExactResume(ExactResumeBase, Callback):  # type: ignore[misc]
     pass
 
 
-class StreamingDataModule(DataModuleBase, LightningDataModule):
+class StreamingDataModule(DataModuleBase, LightningDataModule):  # type: ignore[misc]
     __doc__ = DataModuleBase.__doc__
     _callback_type = ExactResume
 
 
-class DataMonitor(DataMonitorBase, Callback):
+class DataMonitor(DataMonitorBase, Callback):  # type: ignore[misc]
     __doc__ = DataMonitorBase.__doc__
 
 
 def callbacks() -> list[Callback]:
-    """The callback that keeps loaders' positions. Lightning adds it to every Trainer, through an entry point."""
+    """The callback that keeps loaders' positions. Where headrace is installed, a Trainer gets it by itself."""
     return [ExactResume()]

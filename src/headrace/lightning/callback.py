@@ -1,232 +1,244 @@
 """The callback through which a Trainer takes on headrace's loaders, however they reach it."""
 
-import copy
-import warnings
+from __future__ import annotations
+
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from headrace.errors import HeadraceError, warn
-from headrace.lightning import internals
-from headrace.lightning.agreement import check_ranks_agree
-from headrace.lightning.prediction import PredictionFeed
-from headrace.lightning.tracking import Tracker, saved_progress
-from headrace.loading.cursor import Cursor
-from headrace.loading.feed import Feed, cursor_of
-from headrace.loading.state import CHECKPOINT_KEY
-from headrace.topology import Topology
+from headrace.compat import lightning
+from headrace.datasets.base import tell_epoch
+from headrace.errors import HeadraceError
+from headrace.lightning import adoption, random_states, resuming
+from headrace.lightning.entry import Entry
+from headrace.lightning.evaluation import EvaluationFeed
+from headrace.lightning.feeds import Feed, TrainingFeed
+from headrace.lightning.training import TrainingRun
+from headrace.loading.exactness import allow_checkpoints
+from headrace.standby import CHECKPOINT_KEY
+from headrace.topology import detection
+
+if TYPE_CHECKING:
+    from lightning import LightningModule
+
+    from headrace.compat.lightning import Trainer
 
 
 class ExactResumeBase:
-    """It does nothing in a Trainer that meets none of our loaders."""
+    """It does nothing to a run that has none of our loaders, and leaves the Trainer as it found it."""
 
     def __init__(self) -> None:
-        self._tracker: Tracker | None = None
-        self._earlier: Tracker | None = None
-        self._evaluation_feeds: list[Feed] = []
-        self._checkpoint: dict[str, Any] | None = None
+        self._run: TrainingRun | None = None
+        self._earlier: TrainingRun | None = None
+        """Of the last call of `fit`, if this one goes on from it."""
+        self._saved: Entry | None = None
+        """From the checkpoint, until training has gone on."""
+        self._resume: resuming.Resume | None = None
+        self._accumulation: int | None = None
+        """The Trainer's count at the start of `fit`."""
+        self._feeds: list[Feed] = []
+        self._plain_epoch: int | None = None
+        self._undo: list[lightning.Undo] = []
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Ours goes first, so that the position has moved before any other callback saves it.
-        ours = next(each for each in trainer.callbacks if isinstance(each, ExactResumeBase))
-        if ours is self:
-            trainer.callbacks = [self, *(each for each in trainer.callbacks if not isinstance(each, ExactResumeBase))]
-            internals.intercept_loaders(
-                trainer, partial(self._adopt_training, trainer), partial(self._adopt_evaluation, trainer)
-            )
-        if stage == "fit":
-            self._earlier, self._tracker, self._checkpoint = self._tracker or self._earlier, None, None
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._let_go()
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._let_go()
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._tracker:
-            self._tracker.save(checkpoint)
-        elif self._checkpoint and CHECKPOINT_KEY in self._checkpoint:  # Saved again before training went on.
-            checkpoint[CHECKPOINT_KEY] = self._checkpoint[CHECKPOINT_KEY]
-
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn != "fit":
+        if self is not next(each for each in trainer.callbacks if isinstance(each, ExactResumeBase)):
             return
-        keys = (CHECKPOINT_KEY, "loops", "global_step", "pytorch-lightning_version")
-        self._checkpoint = {key: checkpoint[key] for key in keys if key in checkpoint}
-        if self._tracker:  # Strategies that restore late may have asked for the loaders already.
-            self._tracker.release()
-            self._restore(trainer, self._tracker)
-        elif CHECKPOINT_KEY in checkpoint:  # Already now, since train_dataloader() may go by the current epoch.
-            progress = saved_progress(checkpoint[CHECKPOINT_KEY])
-            internals.rewrite_counters(trainer, internals.fit_loop_in(checkpoint), progress, checkpoint["global_step"])
+        others = [each for each in trainer.callbacks if not isinstance(each, ExactResumeBase)]
+        trainer.callbacks = [self, *others]
+        self._let_go()
+        given = lightning.given_data(trainer)
+        if hasattr(given, "check_package"):  # A Trainer takes the other package's data module for a loader.
+            given.check_package(trainer)
+        if stage == "fit":
+            if adoption.loader_behind(given)[1] is not None:
+                adoption.check_trainer_options(trainer, None)
+            allow_checkpoints(trainer)
+            last = self._run or self._earlier
+            goes_on = last and last.global_step == trainer.global_step > 0
+            self._earlier = last if goes_on else None
+            self._run = self._saved = self._resume = self._accumulation = None
+        self._undo = [
+            lightning.intercept_loaders(trainer, partial(self._adopt, trainer)),
+            adoption.keep_feeds_unwrapped(trainer),
+            partial(detection.announce, None),
+        ]
+        with suppress(HeadraceError):  # Said again if one of our loaders asks.
+            detection.announce(trainer)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._tracker:
-            self._tracker.drive(trainer)
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._let_go()
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._tracker:
-            self._tracker.epoch_started(trainer)
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._let_go()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._tracker:
-            self._tracker.batch_started(trainer)
-            # It acts only when an epoch starts, so after a resume in mid-epoch the steps would have another size.
-            if scheduler := _accumulation_scheduler(trainer):
-                trainer.accumulate_grad_batches = scheduler.get_accumulate_grad_batches(trainer.current_epoch)
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._saved:  # Saved again before training went on.
+            checkpoint[CHECKPOINT_KEY] = self._saved.to_dict()
+        elif self._run:
+            checkpoint[CHECKPOINT_KEY] = self._run.entry_for(checkpoint).to_dict()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._tracker:
-            self._tracker.batch_ended(trainer)
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # In the middle of a run it is the Tuner, which has moved no position.
+        if trainer.state.fn != "fit" or self._run:
+            return
+        self._earlier = None
+        if CHECKPOINT_KEY in checkpoint:
+            self._saved = Entry.from_dict(checkpoint[CHECKPOINT_KEY])
+            epoch = resuming.first_epoch_of(self._saved)
+            begun = self._saved.progress.batches > 0 or epoch < self._saved.progress.epoch
+            lightning.prepare_checkpoint(checkpoint, epoch, begun=begun)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._tracker:
-            for feed in self._tracker.feeds:
-                feed.raise_lost_error()
-            self._tracker.epoch_ended(trainer)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        saved, earlier, self._earlier = self._saved, self._earlier, None
+        entry = saved
+        if saved is None and _training_feeds(trainer):
+            if earlier:
+                entry = replace(earlier.entry(), due=[])
+            elif trainer.ckpt_path and trainer.global_step:
+                entry = resuming.entry_without_positions(trainer)
+        if entry:
+            lightning.reload_as_in_epoch(trainer, resuming.first_epoch_of(entry))
+            lightning.set_epoch(trainer, entry.progress.epoch)
+        feeds = _training_feeds(trainer)
+        if feeds:
+            self._follow(trainer, feeds, resuming.accumulation_at(trainer, entry))
+            if saved:
+                entry = resuming.load_positions(trainer, feeds, saved, may_differ=resuming.reloads_at(trainer, saved))
+            elif entry and earlier:
+                entry = resuming.take_over(trainer, feeds, earlier.feeds, entry)
+            adoption.begin_training(trainer, feeds, in_mid_epoch=bool(entry and entry.progress.batches))
+        if entry:
+            self._resume = resuming.Resume(trainer, entry, self._run, is_from_file=earlier is None)
+            self._saved = saved and replace(saved, due=self._resume.due)
+        if self._plain_epoch not in (None, trainer.current_epoch):  # Its iterator was made before the restoring.
+            self._tell_plain_loaders(trainer, lightning.training_loaders(trainer))
+            lightning.restart_training_iterator(trainer)
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        for feed in self._evaluation_feeds:
-            feed.raise_lost_error()
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tell_plain_loaders(trainer, lightning.training_loaders(trainer))
+        if self._resume and self._resume.is_inside_epoch:
+            return
+        if self._resume:
+            self._resume.restore()
+        self._saved = None
+        self._follow_reloaded(trainer)
+        self._close_replaced_feeds(trainer)
+        if self._run:
+            self._run.all_done()
 
-    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._saved = None
+        if self._run:
+            self._run.batch_started()
 
-    def _adopt_training(self, trainer: Any, collection: Any) -> Any:
-        _refuse_data_module(collection)
-        loaders = internals.loaders_in(collection)
-        cursors = {id(loader): cursor for loader in loaders if (cursor := cursor_of(loader)) is not None}
-        earlier = self._tracker or self._earlier
-        if earlier:
-            earlier.release()
-        self._tracker = self._earlier = None
-        if not cursors:
-            self._checkpoint = None
-            return collection
-        mode = internals.combining_mode(collection)
-        if len(loaders) > 1 and (len(cursors) < len(loaders) or mode == "max_size"):
-            warn(
-                "Several training loaders resume exactly only if all are headrace's, and the mode is not 'max_size'. "
-                "Use one loader over a ParallelStreamingDataset or CombinedStreamingDataset."
-            )
-        feeds = {}
-        for loader in filter(lambda each: id(each) in cursors, loaders):
-            cursor = cursors[id(loader)]
-            _fit_to_trainer(cursor, trainer, alone=len(loaders) == 1)
-            feeds[id(loader)] = Feed(loader, cursor, cycles=len(loaders) > 1 and mode == "max_size_cycle")
-        check_ranks_agree(trainer, list(cursors.values()))
-        tracker = Tracker(trainer, list(feeds.values()), all_ours=len(cursors) == len(loaders))
-        if self._checkpoint is not None:
-            self._restore(trainer, tracker)
-        elif earlier and (trainer.global_step or trainer.current_epoch):
-            tracker.take_over(trainer, earlier)
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self._run:
+            self._run.batch_ended()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run and self._run.is_open:
+            self._saved = None
+            self._run.validation_started()
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # Between two loaders, Lightning itself talks to the other ranks.
+        for feed in self._feeds:
+            if isinstance(feed, EvaluationFeed):
+                feed.step_starts()
+
+    on_test_batch_start = on_validation_batch_start
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run and self._run.is_open:
+            self._run.validation_ended()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved = None
+        if self._run:
+            self._run.epoch_ended()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.all_done()
+
+    def _adopt(self, trainer: Trainer, given: Any, stage: str) -> Feed | None:
+        loader, owner, input_sharding = adoption.loader_behind(given)
+        if owner is None:
+            if stage == "train":
+                self._tell_plain_loaders(trainer, [given])
+            return None
+        if not self._feeds:
+            self._undo += [lightning.keep_means_exact(trainer), random_states.keep_across_saves(trainer)]
+        feed: Feed
+        if stage == "train":
+            self._accumulation = self._accumulation or trainer.accumulate_grad_batches
+            transfer = adoption.open_session(trainer, owner.session, input_sharding, self._accumulation)
+            feed = TrainingFeed(loader, owner, transfer, partial(self._before_batch, trainer))
+            if self._earlier:  # After a stop, the Trainer counts a part of an epoch as whole.
+                lightning.set_epoch(trainer, self._earlier.progress.epoch)
+            if not self._saved:
+                lightning.forget_saved_loader_states(trainer)
         else:
-            for cursor in cursors.values():
-                cursor.begin_run(trainer.global_step)
-        if earlier:
-            _stop_workers([feed for feed in earlier.feeds if id(feed.loader) not in feeds])
-        self._tracker = tracker
-        return internals.with_loaders_replaced(collection, lambda loader: feeds.get(id(loader), loader))
+            session = owner.session.for_evaluation()
+            transfer = adoption.open_session(trainer, session, input_sharding, None)
+            feed = EvaluationFeed(loader, owner, session, transfer, trainer, stage)
+        self._feeds.append(feed)
+        return feed
 
-    def _adopt_evaluation(self, trainer: Any, collection: Any) -> Any:
-        def adopt(loader: Any) -> Any:
-            if (cursor := cursor_of(loader)) is None:
-                return loader
-            if not cursor.batching.repeats_first_epoch:
-                loader, cursor = _for_evaluation(loader, cursor)
-            _place(cursor, trainer)
-            feed = (
-                PredictionFeed(loader, cursor, trainer) if trainer.predicting else Feed(loader, cursor, counted=False)
-            )
-            self._evaluation_feeds.append(feed)
-            return feed
+    def _before_batch(self, trainer: Trainer) -> None:
+        if any(each is self for each in trainer.callbacks):  # The Tuner takes the callbacks out for its trials.
+            self._follow_reloaded(trainer)
+            if self._run:
+                self._run.before_batch()
 
-        _refuse_data_module(collection)
-        if all(cursor_of(loader) is None for loader in internals.loaders_in(collection)):
-            return collection
-        _stop_workers(self._evaluation_feeds)
-        self._evaluation_feeds = []
-        collection = internals.with_loaders_replaced(collection, adopt)
-        check_ranks_agree(trainer, [feed.cursor for feed in self._evaluation_feeds])
-        return collection
+    def _follow(self, trainer: Trainer, feeds: list[TrainingFeed], accumulation: int) -> None:
+        self._run = self._run or TrainingRun(trainer, self._accumulation or accumulation)
+        self._run.follow(feeds, accumulation)
 
-    def _restore(self, trainer: Any, tracker: Tracker) -> None:
-        checkpoint, self._checkpoint = self._checkpoint, None
-        assert checkpoint is not None
-        tracker.restore(trainer, checkpoint)
+    def _follow_reloaded(self, trainer: Trainer) -> None:
+        """If the Trainer has asked for its loaders again, have the new ones go on from where the old ones were."""
+        feeds, run = _training_feeds(trainer), self._run
+        if feeds == (run.feeds if run else []):
+            return
+        if run and not feeds:
+            run.close()
+            self._run = None
+            return
+        replaced, entry = (run.feeds, run.entry()) if run else ([], None)
+        self._follow(trainer, feeds, trainer.accumulate_grad_batches)
+        if entry:
+            resuming.take_over(trainer, feeds, replaced, entry)
+        adoption.begin_training(trainer, feeds, in_mid_epoch=False)
+
+    def _tell_plain_loaders(self, trainer: Trainer, loaders: list[Any]) -> None:
+        for loader in loaders:
+            for dataset in adoption.datasets_that_shard_themselves(loader):
+                tell_epoch(dataset, trainer.current_epoch)
+                self._plain_epoch = trainer.current_epoch
+
+    def _close_replaced_feeds(self, trainer: Trainer) -> None:
+        """Stop the workers of loaders that a reload has replaced."""
+        in_use = [each for each in lightning.loaders_in_use(trainer) if isinstance(each, Feed)]
+        in_use += self._run.feeds if self._run else []
+        for feed in self._feeds:
+            if not any(feed.session is each.session for each in in_use):
+                feed.close()
+        self._feeds = [each for each in self._feeds if each in in_use]
 
     def _let_go(self) -> None:
-        _stop_workers(self._evaluation_feeds)
-        self._evaluation_feeds = []
-        if self._tracker:
-            self._tracker.release()
-            _stop_workers(self._tracker.feeds)
-            for feed in self._tracker.feeds:
-                feed.cursor.step_limit = None
-                feed.cursor.batching = replace(feed.cursor.batching, accumulate=feed.cursor.own_accumulate)
+        if self._run and self._run.is_open:
+            self._run.close()
+        for feed in self._feeds:
+            feed.close()
+        for undo in reversed([*self._undo, *(self._resume.undo if self._resume else ())]):
+            undo()
+        self._feeds, self._undo, self._resume, self._plain_epoch = [], [], None, None
 
 
-def _refuse_data_module(collection: Any) -> None:
-    """A Trainer takes the other package's data module for a loader."""
-    if hasattr(collection, "_callback_type"):
-        raise collection._wrong_package()
-
-
-def _for_evaluation(loader: Any, cursor: Cursor) -> tuple[Any, Cursor]:
-    """A copy that gives every sample each time, though the loader be shuffled, partly read, or in use for training."""
-    loader, own = copy.copy(loader), cursor.for_evaluation()
-    if vars(loader).get("_cursor") is cursor:
-        vars(loader)["_cursor"] = own
-    for name in ("batch_sampler", "sampler"):
-        if getattr(sampler := vars(loader).get(name), "_cursor", None) is cursor:
-            vars(loader)[name] = copy.copy(sampler)
-            vars(loader)[name]._cursor = own
-    if "_iterator" in vars(loader):  # torch's persistent workers belong to the original.
-        vars(loader)["_iterator"] = None
-    return loader, own
-
-
-def _place(cursor: Cursor, trainer: Any) -> None:
-    # Lightning doubts the length of any iterable dataset. Ours is exact.
-    warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__` defined")
-    if cursor.plan.preferences.topology is None:
-        cursor.host_topology = Topology.detect(trainer)
-
-
-def _fit_to_trainer(cursor: Cursor, trainer: Any, *, alone: bool) -> None:
-    _place(cursor, trainer)
-    if trainer.overfit_batches:
-        raise HeadraceError(
-            "overfit_batches works by replacing a loader's sampler, and headrace's loaders have none. For the same "
-            "batches in every epoch, pass limit_train_batches= to the Trainer and shuffle=False to the data."
-        )
-    accumulate, own = trainer.accumulate_grad_batches, cursor.own_accumulate
-    if _accumulation_scheduler(trainer):
-        if cursor.batching.global_batch_size:
-            raise HeadraceError("GradientAccumulationScheduler varies the global batch. Give batch_size instead.")
-        cursor.batching = replace(cursor.batching, accumulate=1)
-    elif trainer.lightning_module.automatic_optimization:
-        if own not in (1, accumulate):
-            raise HeadraceError(
-                f"The loader has accumulate_grad_batches={own}, and the Trainer {accumulate}. Set only the Trainer's."
-            )
-        cursor.batching = replace(cursor.batching, accumulate=accumulate)
-    cursor.step_limit = None
-    limit = trainer.limit_train_batches
-    batches = limit if isinstance(limit, int) else int(len(cursor) * limit)
-    if alone and 0 < batches < len(cursor):
-        cursor.step_limit = -(-batches // cursor.batching.accumulate)
-        if cursor.stream.endless and (lost := -batches % cursor.batching.accumulate):
-            warn(
-                f"limit_train_batches ends each epoch inside a step, so the mixture passes over {lost} batch(es) each "
-                f"time. Use a multiple of accumulate_grad_batches, such as {batches + lost}."
-            )
-
-
-def _accumulation_scheduler(trainer: Any) -> Any:
-    return next((each for each in trainer.callbacks if hasattr(each, "get_accumulate_grad_batches")), None)
-
-
-def _stop_workers(feeds: Any) -> None:
-    for feed in feeds:
-        getattr(feed.loader, "_stop_workers", lambda: None)()
+def _training_feeds(trainer: Trainer) -> list[TrainingFeed]:
+    return [each for each in lightning.training_loaders(trainer) if isinstance(each, TrainingFeed)]

@@ -1,18 +1,19 @@
 """`StreamingDataModule`, apart from its Lightning base class."""
 
+import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch.utils.data import Dataset
 
 from headrace.arguments import optional_number, whole_number
+from headrace.compat.lightning import redact_hyperparameters
 from headrace.datasets.base import catalog_of
 from headrace.datasets.mixtures import CombinedStreamingDataset, checked_weights
 from headrace.datasets.planning import checked_preferences
@@ -21,15 +22,18 @@ from headrace.datasets.streaming import StreamingDataset, train_test_split
 from headrace.datasets.tokens import TokensLoader
 from headrace.datasets.transforms import Function, Transform, as_functions
 from headrace.errors import HeadraceError, brief
+from headrace.lightning.adoption import check_trainer_options
 from headrace.lightning.callback import ExactResumeBase
 from headrace.lightning.redaction import redact_saved_config, redacted
-from headrace.loading.cursor import Batching
-from headrace.loading.feed import is_called_from
+from headrace.loading.hosts import Batching, Host
 from headrace.loading.loader import StreamingDataLoader
 from headrace.order.shuffle import Shuffle
 from headrace.system.cpus import usable_cpus
 from headrace.topology import Topology
 from headrace.topology.strategies import check_vertex_nodes
+
+if TYPE_CHECKING:
+    from headrace.compat.lightning import Trainer
 
 # LightningCLI reads this. Without Path it would open every location, to see whether that holds a config. It turns
 # whatever reaches Path into a string, so that comes last.
@@ -64,7 +68,7 @@ class DataModuleBase:
         eval_batch_size: One rank's batch outside training. By default, as in training.
         num_workers: Processes for each loader. By default, from the CPUs that this rank has.
         shuffle: True, False or a `Shuffle`, for training. True unless the dataset says otherwise.
-        seed: Decides the order and every random transform. 42 by default.
+        seed: Decides the order and every random transform. By default, the value of `seed_everything`, or else 42.
         train_transform: A callable on the sample, a list of them, or `{field: callable}`.
         eval_transform: The same, outside training.
         collate_fn: Makes a batch from a list of samples.
@@ -128,23 +132,24 @@ class DataModuleBase:
             "storage_options": storage_options,
         }
         self._opened: dict[str, list[Any]] = {}
-        self._train_loader: StreamingDataLoader | None = None
+        self._train_loaders: list[StreamingDataLoader] = []
         self._loaded_state: Mapping[str, Any] | None = None
         self._check_splits()
         self._hide_missing_validation()
 
     @property
-    def trainer(self) -> Any:
+    def trainer(self) -> "Trainer | None":
         return vars(self).get("_trainer")
 
     @trainer.setter
-    def trainer(self, trainer: Any) -> None:
+    def trainer(self, trainer: "Trainer | None") -> None:
         # Here and not in setup(), which a subclass may override.
         vars(self)["_trainer"] = trainer
         if trainer is None:
             return
         # Nothing else of ours runs before the nodes wait for each other, or before the config is saved.
-        check_vertex_nodes(trainer.strategy)
+        check_vertex_nodes(trainer)
+        self._check_trainer(trainer)
         redact_saved_config(trainer)
         self._join_package_of(trainer)
         if not any(isinstance(each, ExactResumeBase) for each in trainer.callbacks):
@@ -152,11 +157,9 @@ class DataModuleBase:
 
     def save_hyperparameters(self, *args: Any, **options: Any) -> None:
         """As Lightning's, but with no credentials and no dataset objects."""
-        options["frame"] = options.get("frame") or sys._getframe(1)
+        options["frame"] = options.get("frame") or inspect.stack(0)[1].frame
         super().save_hyperparameters(*args, **options)  # type: ignore[misc]
-        for name in ("_hparams", "_hparams_initial"):
-            if isinstance(saved := getattr(self, name, None), dict):
-                saved.update(redacted(saved))
+        redact_hyperparameters(self, redacted)
 
     def train_dataloader(self) -> StreamingDataLoader:
         """A new loader, at the start of the data. A Trainer moves it on from its checkpoint."""
@@ -172,13 +175,13 @@ class DataModuleBase:
             shuffle=True if unsaid else self._preferences.shuffle,
         )
         accumulate = self.trainer.accumulate_grad_batches if self.trainer else 1
-        loader._cursor.batching = replace(loader._cursor.batching, skips=self._skips, accumulate=accumulate)
+        loader.session.batching = replace(loader.session.batching, skips=self._skips)
+        current = self._current_loader()
+        seed = None if current is None else current.session.plan.default_seed
+        loader.session.open(Host(accumulate=accumulate, seed=seed))
         if self._loaded_state is not None:
             loader.load_state_dict(self._loaded_state)
-        # A callback may want a loader of its own, just to look at a batch.
-        is_training = self._train_loader is not None and self._train_loader._cursor.driven
-        if not is_training or is_called_from(":_call_lightning_datamodule_hook"):
-            self._train_loader = loader
+        self._train_loaders = [current, loader] if current is not None and self._running_trainer() else [loader]
         return loader
 
     def val_dataloader(self) -> StreamingDataLoader | list[StreamingDataLoader]:
@@ -192,12 +195,38 @@ class DataModuleBase:
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the loader that a Trainer is training on, or else of the latest one."""
-        return dict(self._loaded_state or {}) if self._train_loader is None else self._train_loader.state_dict()
+        loader = self._current_loader()
+        return dict(self._loaded_state or {}) if loader is None else loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Start training loaders from this position. A running Trainer's callback does that in its own way."""
-        if state_dict and (self.trainer is None or self.trainer.state.status != "running"):
-            self._loaded_state, self._train_loader = state_dict, None
+        if state_dict and not self._running_trainer():
+            self._loaded_state, self._train_loaders = state_dict, []
+
+    def check_package(self, trainer: "Trainer") -> None:
+        """Each of Lightning's two packages accepts only its own base class."""
+        package = type(trainer.fit_loop).__module__.partition(".")[0]
+        if _HOMES.get(package, self._callback_type.__module__) != self._callback_type.__module__:
+            raise HeadraceError(
+                f"This Trainer is from {package}, so use: from {_HOMES[package]} import StreamingDataModule"
+            )
+
+    def _current_loader(self) -> StreamingDataLoader | None:
+        """A callback may make a loader of its own, just to look at a batch. That is not the one that trains."""
+        trained = [each for each in self._train_loaders if each.session.has_trained]
+        return next(reversed(trained or self._train_loaders), None)
+
+    def _running_trainer(self) -> "Trainer | None":
+        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
+
+    def _check_trainer(self, trainer: "Trainer") -> None:
+        if trainer.state.fn == "fit":
+            check_trainer_options(trainer, self.global_batch_size)
+        if self.batch_size is None and any(hasattr(each, "scale_batch_size") for each in trainer.callbacks):
+            raise HeadraceError(
+                "The batch size finder tries values of batch_size, which is one device's batch. Give the data module "
+                "batch_size= for the search, and then choose accumulate_grad_batches to reach your global_batch_size."
+            )
 
     def _hide_missing_validation(self) -> None:
         has_none = self._splits["val"] is None and self._val_split is None
@@ -205,19 +234,16 @@ class DataModuleBase:
             # Lightning validates if this hook is overridden, so give it its own stub back.
             vars(self)["val_dataloader"] = partial(super().val_dataloader.__func__, self)  # type: ignore[misc]
 
-    def _join_package_of(self, trainer: Any) -> None:
-        """Each of Lightning's two packages accepts only its own base class. Ours differ in nothing else."""
+    def _join_package_of(self, trainer: "Trainer") -> None:
+        """Our two classes differ only in their base class, so one can turn into the other. A subclass can't."""
         home = _HOMES.get(type(trainer.fit_loop).__module__.partition(".")[0], self._callback_type.__module__)
-        if home == self._callback_type.__module__:
-            return
-        if type(self).__module__ not in _HOMES.values():
-            raise self._wrong_package()
-        self.__class__ = import_module(home).StreamingDataModule
-        self._hide_missing_validation()
-
-    def _wrong_package(self) -> HeadraceError:
-        package, home = next(each for each in _HOMES.items() if each[1] != self._callback_type.__module__)
-        return HeadraceError(f"This Trainer is from {package}, so use: from {home} import StreamingDataModule")
+        if (
+            home != self._callback_type.__module__
+            and type(self) is import_module(self._callback_type.__module__).StreamingDataModule
+        ):
+            self.__class__ = import_module(home).StreamingDataModule
+            self._hide_missing_validation()
+        self.check_package(trainer)
 
     def _check_splits(self) -> None:
         splits = self._splits
@@ -253,13 +279,13 @@ class DataModuleBase:
     def _evaluation_loaders(self, name: str) -> StreamingDataLoader | list[StreamingDataLoader]:
         size = self.eval_batch_size or self.batch_size
         if size is None and self.global_batch_size:
-            trainer = self.trainer if self.trainer and self.trainer.state.status == "running" else None
+            trainer = self._running_trainer()
             parts = Topology.detect(trainer).world_size * (trainer.accumulate_grad_batches if trainer else 1)
             size = max(1, self.global_batch_size // parts)
         options = {"batch_size": size, "shuffle": False, "drop_last": False, "pad_last": self._pad_last}
         loaders = [self._loader(dataset, self._eval_transforms, **options) for dataset in self._datasets(name)]
         for loader in loaders:
-            loader._cursor.batching = replace(loader._cursor.batching, repeats_first_epoch=True)
+            loader.session.batching = replace(loader.session.batching, repeats_first_epoch=True)
         return loaders[0] if len(loaders) == 1 else loaders
 
     def _loader(self, dataset: Any, transforms: Sequence[Function], **options: Any) -> StreamingDataLoader:

@@ -1,13 +1,19 @@
 """`DataMonitor`, apart from its Lightning base class."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.arguments import whole_number
+from headrace.compat.lightning import training_loaders
 from headrace.errors import HeadraceError, warn
-from headrace.lightning import internals
 from headrace.loading.monitoring import Gauge
+from headrace.loading.session import Session
+
+if TYPE_CHECKING:
+    from headrace.compat.lightning import Trainer
 
 
 class DataMonitorBase:
@@ -34,18 +40,18 @@ class DataMonitorBase:
         loggers = [] if logger is None else getattr(logger, "loggers", [logger])
         return self._watched(loader, loggers, every_n_steps)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if not self._follow(internals.loaders_in(trainer.train_dataloader)[0]):
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self._follow(training_loaders(trainer)[0]):
             warn("DataMonitor has nothing to report, because the training loader is not a StreamingDataLoader.")
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._follow(internals.loaders_in(trainer.train_dataloader)[0])
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._follow(training_loaders(trainer)[0])
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._gauge:
             self._gauge.add_batch(time.perf_counter() - self._idle_since)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._log_if_due(trainer.loggers, trainer.global_step, trainer.log_every_n_steps)
 
     def _watched(self, loader: Iterable[Any], loggers: list[Any], every_n_steps: int) -> Iterator[Any]:
@@ -55,16 +61,15 @@ class DataMonitorBase:
         for batch in loader:
             gauge.add_batch(time.perf_counter() - self._idle_since)
             yield batch
-            self._log_if_due(loggers, gauge.cursor.position.step, every_n_steps)
+            self._log_if_due(loggers, gauge.session.position.step, every_n_steps)
 
     def _follow(self, loader: Any) -> bool:
-        # Through the wrappers of XLA and of `on(fabric)`.
-        while not hasattr(loader, "_statistics") and hasattr(loader, "_loader"):
-            loader = loader._loader
-        if not hasattr(loader, "_statistics"):
+        loader = getattr(loader, "loader", loader)  # Through a Trainer's feed, or `on(fabric)`.
+        session = getattr(loader, "session", None)
+        if not isinstance(session, Session):
             self._gauge = None
-        elif self._gauge is None or self._gauge.cursor is not loader._cursor:
-            earlier, self._gauge = self._gauge, Gauge(loader._cursor, loader._statistics)
+        elif self._gauge is None or self._gauge.session is not session:
+            earlier, self._gauge = self._gauge, Gauge(session)
             self._gauge.bottleneck = earlier.bottleneck if earlier else None
         self._idle_since = time.perf_counter()
         return self._gauge is not None

@@ -4,9 +4,12 @@ import copy
 import re
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Dataset
+
+if TYPE_CHECKING:
+    from headrace.compat.lightning import Trainer
 
 # A list of what may stay, so that an option that is added later is safe by default.
 _HARMLESS_OPTIONS = {
@@ -32,7 +35,7 @@ def redacted(value: Any, name: Any = None) -> Any:
     return f"<{type(value).__name__}>" if isinstance(value, Dataset) else value
 
 
-def redact_saved_config(trainer: Any) -> None:
+def redact_saved_config(trainer: "Trainer") -> None:
     """`LightningCLI` saves its whole config through a callback."""
     for callback in trainer.callbacks:
         if hasattr(callback, "save_config") and isinstance(config := getattr(callback, "config", None), Namespace):

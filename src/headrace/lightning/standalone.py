@@ -9,16 +9,16 @@ from headrace.lightning.monitor import DataMonitorBase
 __all__ = ["DataMonitor", "StreamingDataModule", "callbacks"]
 
 
-class ExactResume(ExactResumeBase, Callback):
+class ExactResume(ExactResumeBase, Callback):  # type: ignore[misc]
     pass
 
 
-class StreamingDataModule(DataModuleBase, LightningDataModule):
+class StreamingDataModule(DataModuleBase, LightningDataModule):  # type: ignore[misc]
     __doc__ = DataModuleBase.__doc__
     _callback_type = ExactResume
 
 
-class DataMonitor(DataMonitorBase, Callback):
+class DataMonitor(DataMonitorBase, Callback):  # type: ignore[misc]
     __doc__ = DataMonitorBase.__doc__
 
 

@@ -1,99 +1,109 @@
-"""`loader.on(fabric)`."""
+"""`loader.on(fabric)`: Fabric as a host."""
 
-from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from headrace.compat import lightning, xla
 from headrace.errors import HeadraceError
-from headrace.order.schedule import Position, Ticket
+from headrace.loading.agreement import seed_of_rank_zero
+from headrace.loading.hosts import Host
+from headrace.loading.resumable import HostedReader, Resumable
+from headrace.loading.session import Batches, Session
+from headrace.loading.transfer import splits_batch_over_all_devices, to_xla_device
+from headrace.order.schedule import Position
 from headrace.topology import Topology
 from headrace.topology.strategies import check_vertex_nodes
 
-Ticketed = Generator[tuple[Ticket, Any], None, None]
+if TYPE_CHECKING:
+    from lightning import Fabric
+
+    from headrace.compat.lightning import Trainer
+
+
+def topology_under(host: Trainer | Fabric, session: Session, input_sharding: Any) -> Topology:
+    if input_sharding is not None and not xla.is_spmd():
+        raise HeadraceError(
+            "input_sharding is for XLA's SPMD mode. Call torch_xla.runtime.use_spmd(), or leave it out."
+        )
+    stated = session.plan.preferences.topology
+    return stated or (Topology.detect(host) if splits_batch_over_all_devices(input_sharding) else Topology())
 
 
 class LoaderOnFabric:
     """Yields a loader's batches on Fabric's device. The two share one position, so either can be saved."""
 
-    def __init__(self, loader: Any, fabric: Any) -> None:
+    def __init__(self, loader: Any, fabric: Fabric, input_sharding: Any) -> None:
         if not (hasattr(fabric, "strategy") and hasattr(fabric, "to_device")):
             raise HeadraceError(
                 f"on() takes a Fabric, not a {type(fabric).__name__}. A Trainer takes the loader itself."
             )
-        if loader._cursor.plan.preferences.topology is None:
-            check_vertex_nodes(fabric.strategy)  # Now, since `launch` would wait for nodes that never come.
-        self._loader, self._fabric = loader, fabric
+        if loader.session.plan.preferences.topology is None:
+            check_vertex_nodes(fabric)  # Now, since `launch` would wait for nodes that never come.
+        self.loader, self._fabric, self._input_sharding = loader, fabric, input_sharding
+        self._host: Host | None = None
+        loader.guard.fabric_restores = True
+        if getattr(vars(fabric.strategy).get("load_checkpoint"), "func", None) is not _load_with_loaders:
+            lightning.wrap(fabric.strategy, "load_checkpoint", _load_with_loaders)
+        if lightning.has_launched(fabric):
+            self._session()
 
     @property
     def dataset(self) -> Any:
-        return self._loader.dataset
+        return self.loader.dataset
 
     def __len__(self) -> int:
-        return len(self._placed())
+        return len(self._session())
 
     def __iter__(self) -> Iterator[Any]:
-        on_xla = self._fabric.device.type == "xla"
-        yield from self._placed()._cursor.follow(self._through_device_loader if on_xla else self._moved)
+        yield from self._session().loop(self._on_device)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last whole step that the loop was given."""
-        state: dict[str, Any] = self._loader.state_dict()
+        if lightning.has_launched(self._fabric):
+            self._session()
+        state: dict[str, Any] = self.loader.state_dict()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+        self.loader.load_state_dict(state)
 
     def skip(self, steps: int) -> None:
-        self._placed().skip(steps)
+        self._session().skip(steps)
 
     def batch_at(self, step: int) -> Any:
-        return self._placed().batch_at(step)
+        self._session()
+        return self.loader.batch_at(step)
 
-    def _placed(self) -> Any:
-        """The loader, with its rank. That is asked for late, so that `on` may come before `launch`."""
-        cursor = self._loader._cursor
-        if cursor.plan.preferences.topology is None:
-            cursor.host_topology = Topology.detect(self._fabric)
-        return self._loader
+    def _session(self) -> Session:
+        """The session, told of this host. That may be put off, so that `on` can come before `launch`."""
+        session: Session = self.loader.session
+        if self._host is None:
+            topology = topology_under(self._fabric, session, self._input_sharding)
+            seed = seed_of_rank_zero(self._fabric, session)
+            self._host = Host(topology=topology, device=self._fabric.device, seed=seed)
+        session.open(self._host)
+        return session
 
-    def _moved(self, start: Position) -> Ticketed:
-        with closing(self._loader._batches(start)) as batches:
+    def _on_device(self, session: Session, start: Position) -> Batches:
+        fabric, reader = self._fabric, HostedReader(self.loader, self.loader)
+        batches = reader.batches(session, self.loader.make_batches(session, start))
+        if fabric.device.type == "xla":
+            wrap, ranks = fabric.strategy.process_dataloader, session.schedule.topology
+            batches = to_xla_device(batches, fabric.device, wrap, ranks, self._input_sharding)
+        with closing(batches):
             for ticket, batch in batches:
-                yield ticket, self._fabric.to_device(batch)
-
-    def _through_device_loader(self, start: Position) -> Ticketed:
-        with closing(self._loader._batches(start)) as batches:
-            source = _ReadAhead(batches)
-            device_loader = self._fabric.strategy.process_dataloader(source)
-            if device_loader is source:  # The strategy for a single device, which SPMD uses, has none.
-                yield from ((ticket, self._fabric.to_device(batch)) for ticket, batch in batches)
-                return
-            try:
-                for batch in device_loader:
-                    yield source.tickets.popleft(), batch
-            finally:
-                # It waits for its thread, which must be out of `batches` before that can be closed.
-                if threads := getattr(device_loader, "_parallel_loader", None):
-                    threads.close()
-        if source.error:
-            raise source.error
+                yield ticket, fabric.to_device(batch)
 
 
-class _ReadAhead:
-    """What XLA's device loader reads, in a thread where an error would just end the epoch early."""
-
-    dataset = None
-
-    def __init__(self, batches: Ticketed) -> None:
-        self._batches = batches
-        self.tickets: deque[Ticket] = deque()
-        self.error: Exception | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            for ticket, batch in self._batches:
-                self.tickets.append(ticket)
-                yield batch
-        except Exception as error:
-            self.error = error
+def _load_with_loaders(load: Callable[..., Any], path: Any, state: Any = None, *more: Any, **options: Any) -> Any:
+    """From a sharded checkpoint, Fabric puts a loader's saved state in the loader's place. Load it, and swap back."""
+    given = dict(state) if isinstance(state, dict) else {}
+    remainder = load(path, state, *more, **options)
+    for key, loader in given.items():
+        if isinstance(loader, Resumable | LoaderOnFabric) and state[key] is not loader:
+            loader.load_state_dict(state[key])
+            state[key] = loader
+    return remainder

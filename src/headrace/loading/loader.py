@@ -1,10 +1,9 @@
 """`StreamingDataLoader`."""
 
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator
+from dataclasses import fields
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
@@ -12,17 +11,17 @@ from headrace.arguments import optional_number, whole_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import catalog_of
 from headrace.datasets.planning import Plan, checked_preferences
-from headrace.datasets.sources import Catalog, Preferences
-from headrace.errors import HeadraceError, warn
-from headrace.loading.cursor import Batching, Cursor
+from headrace.datasets.sources import Catalog
+from headrace.errors import HeadraceError
 from headrace.loading.fabric import LoaderOnFabric
-from headrace.loading.feed import is_called_from
+from headrace.loading.hosts import Batching
 from headrace.loading.making.batches import Collate
-from headrace.loading.making.supply import MakingOptions, Supply, make_batch
-from headrace.loading.sampler import Resumable
-from headrace.order.schedule import Position, Ticket
+from headrace.loading.making.supply import MakingOptions, make_batch
+from headrace.loading.resumable import Resumable
+from headrace.loading.session import Batches, Session
+from headrace.order.schedule import Position
 from headrace.order.shuffle import Shuffle
-from headrace.topology import Topology, xla
+from headrace.topology import Topology
 
 
 class _AlreadyDistributed(DistributedSampler[int]):
@@ -32,11 +31,27 @@ class _AlreadyDistributed(DistributedSampler[int]):
         self.shuffle = False
 
 
-class StreamingDataLoader(Resumable, DataLoader[Any]):
+class _BatchSizes:
+    """What strategies such as DeepSpeed's read from a loader's `batch_sampler`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self.drop_last = session, session.plan.drops_last
+
+    @property
+    def batch_size(self) -> int:
+        return self._session.batch_size
+
+    def __len__(self) -> int:
+        return len(self._session)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        raise HeadraceError("StreamingDataLoader has no sampler to iterate. For indices, use a StreamingSampler.")
+
+
+class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
     """A `DataLoader` whose steps are the same on any topology, and whose position can be saved.
 
-    A shuffled loader is a cursor: `iter()` goes on from where the last one stopped, and a finished epoch leads to the
-    next. An unshuffled one starts at sample 0 each time, except just after `load_state_dict` or `skip`.
+    Each `iter()` is a whole, new epoch. The first one after `load_state_dict` or `skip` finishes the epoch under way.
 
     Args:
         dataset: One of headrace's datasets, or any map-style one.
@@ -44,7 +59,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
         global_batch_size: Instead of that, the samples in an optimizer step, over all ranks and accumulated batches.
         accumulate_grad_batches: The batches of one rank in a step. A Trainer supplies its own count.
         shuffle: True, False or a `Shuffle`. By default the dataset's, as are `seed`, `drop_last` and `topology`.
-        seed: Decides the order and every random transform. 42 by default.
+        seed: Decides the order and every random transform. By default, the value of `seed_everything` under a
+            Trainer or `on(fabric)`, and otherwise 42.
         drop_last: Whether to leave out an epoch's last, partial step. By default, only when shuffling.
         pad_last: Give every batch the full shape, as a dict with a boolean `sample_mask`.
         num_workers: The processes that make batches. They have no effect on what the batches hold.
@@ -103,8 +119,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
             accumulate=accumulate_grad_batches,
             pad_last=pad_last,
         )
-        self._cursor = Cursor(Plan(self._catalog(dataset), asked), batching)
-        self._supply = Supply()
+        self.start_session(Session(Plan(self._catalog(dataset), asked), batching))
         has_workers = whole_number("num_workers", num_workers, least=0) > 0
         super().__init__(
             dataset,
@@ -128,63 +143,34 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):
             global_batch_size=batching.global_batch_size,
             accumulate_grad_batches=batching.accumulate,
             pad_last=pad_last,
+            batch_sampler=_BatchSizes(self.session),
         )
         # What `fabric.setup_dataloaders` returns has a copy of our attributes, and none of our methods.
-        for name in ("state_dict", "load_state_dict", "skip"):
+        for name, owner in (("state_dict", self.guard), ("load_state_dict", self.guard), ("skip", self.session)):
             if getattr(type(self), name) is getattr(Resumable, name):
-                vars(self)[name] = getattr(self._cursor, name)
+                vars(self)[name] = getattr(owner, name)
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._warn_if_trainer_is_unaware()
-        if xla.device_loader_of_thread() and not is_called_from("headrace.loading.feed:_hand_out"):
-            warn(
-                "XLA's device loader reads ahead and hides errors, so this loader's state is too far on, and a failed "
-                "read ends the epoch in silence. Use loader.on(fabric) in place of fabric.setup_dataloaders(loader)."
-            )
-        yield from self._cursor.follow(self._batches)
+    def on(self, fabric: Any, *, input_sharding: Any = None) -> LoaderOnFabric:
+        """Stands in for `fabric.setup_dataloaders`: batches on the device, and a state that is always exact.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_supply": Supply()}
-
-    def on(self, fabric: Any) -> LoaderOnFabric:
-        """Stands in for `fabric.setup_dataloaders`: batches on the device, and a state that is exact under XLA too."""
-        return LoaderOnFabric(self, fabric)
+        Under XLA's SPMD mode, `input_sharding` is a `ShardingSpec`, or one for each field. By default a pod's batch is
+        split over all its devices.
+        """
+        return LoaderOnFabric(self, fabric, input_sharding)
 
     def batch_at(self, step: int) -> Any:
         """The batch of all ranks in a past or future step, with its augmentations. The position does not move.
 
         Steps count from 0 at the start of the run, as `trainer.global_step` does inside `training_step`.
         """
-        return self._whole(self._cursor, self._cursor.draws_at(step), step)
+        session = self.session
+        draws, masks = session.draws_at(step), session.batching.pad_last
+        return make_batch(session.plan.catalog, session.stream, draws, step, self.collate_fn, masks=masks)
+
+    def make_batches(self, session: Session, start: Position) -> Batches:
+        given = {each.name: getattr(self, each.name, None) for each in fields(MakingOptions)}
+        options = MakingOptions(**given | {"device": session.host.device})  # type: ignore[arg-type]
+        return session.supply.batches(session.plan.catalog, session.schedule, start, options)
 
     def _catalog(self, dataset: Any) -> Catalog:
         return catalog_of(dataset)
-
-    def _visit_count(self) -> int:
-        """How many batches `_visit` has, which give every sample once, in stored order, whatever the topology."""
-        return -(-self._cursor.plan.catalog.size // self._visit_size())
-
-    def _visit(self, number: int) -> Any:
-        plan = self._cursor.plan
-        cursor = Cursor(replace(plan, asked=Preferences(shuffle=False, drop_last=False).over(plan.asked)), Batching())
-        positions = np.arange(number * self._visit_size(), min((number + 1) * self._visit_size(), plan.catalog.size))
-        return self._whole(cursor, cursor.stream.draws(0, positions), number)
-
-    def _visit_size(self) -> int:
-        return self._cursor.batching.batch_size or self._cursor.batching.global_batch_size or 1
-
-    def _whole(self, cursor: Cursor, draws: Any, step: int) -> Any:
-        masks = cursor.batching.pad_last
-        return make_batch(cursor.plan.catalog, cursor.stream, draws, step, self.collate_fn, masks=masks)
-
-    def _batches(self, start: Position) -> Generator[tuple[Ticket, Any], None, None]:
-        given = {each.name: getattr(self, each.name, None) for each in fields(MakingOptions)}
-        options = MakingOptions(**given)  # type: ignore[arg-type]
-        return self._supply.batches(self._cursor.plan.catalog, self._cursor.schedule, start, options)
-
-    def _stop_workers(self) -> None:
-        self._supply.close()
-
-    @property
-    def _statistics(self) -> Any:
-        return self._supply.statistics

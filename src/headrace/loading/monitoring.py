@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import log
-from headrace.loading.cursor import Cursor
-from headrace.loading.making.statistics import STAGES, Statistics
+from headrace.loading.making.statistics import STAGES
+from headrace.loading.resuming import drawn_by_now
+from headrace.loading.session import Session
 from headrace.system.meter import meter
 
 _BOTTLENECK_SHARE = 0.2
@@ -26,8 +27,8 @@ _ADVICE = {
 class Gauge:
     """Readings of one loader, each over the time since the last."""
 
-    def __init__(self, cursor: Cursor, statistics: Statistics) -> None:
-        self.cursor, self._statistics = cursor, statistics
+    def __init__(self, session: Session) -> None:
+        self.session, self._statistics = session, session.supply.statistics
         self._last: Counter[str] | None = None
         self._judged: Counter[str] = Counter()
         self._idle = self._samples = 0.0
@@ -36,7 +37,7 @@ class Gauge:
     def add_batch(self, idle_seconds: float) -> None:
         """The training loop has a batch, after so long without one."""
         self._idle += idle_seconds
-        self._samples += self.cursor.schedule.global_batch / self.cursor.schedule.accumulate
+        self._samples += self.session.schedule.global_batch / self.session.schedule.accumulate
         if self._last is None:  # Starting up is not what the user can tune.
             self._last = self._totals()
 
@@ -59,7 +60,7 @@ class Gauge:
         if tokens := self._tokens_per_sample():
             metrics["tokens_per_second"] = metrics["samples_per_second"] * tokens
         for number, (source, passes) in enumerate(
-            zip(self.cursor.plan.catalog.sources, self.cursor.passes(), strict=True)
+            zip(self.session.plan.catalog.sources, _passes(self.session), strict=True)
         ):
             metrics[f"passes/{re.sub(r'[^A-Za-z0-9_.-]', '_', source.name or f'source_{number}')}"] = passes
         return {f"data/{name}": float(value) for name, value in metrics.items()}
@@ -74,18 +75,31 @@ class Gauge:
             return
         judged, self._judged = self._judged, Counter()
         if (share := judged["waited"] / judged["seconds"]) > _BOTTLENECK_SHARE:
-            self.bottleneck = slowest_stage(judged, downloads=self.cursor.plan.catalog.is_remote)
+            self.bottleneck = slowest_stage(judged, downloads=self.session.plan.catalog.is_remote)
             log.warning(
-                f"Rank {self.cursor.schedule.topology.rank} waits for data {share:.0%} of the time. The slowest "
+                f"Rank {self.session.schedule.topology.rank} waits for data {share:.0%} of the time. The slowest "
                 f"stage is {self.bottleneck}. {_ADVICE[self.bottleneck]}"
             )
 
     def _tokens_per_sample(self) -> float:
-        catalog = self.cursor.plan.catalog
+        catalog = self.session.plan.catalog
         sizes = [getattr(source, "block_size", None) or 0 for source in catalog.sources]
         if catalog.kind == "parallel":
             return sum(sizes)
         return float(np.average(sizes, weights=catalog.weights or [source.count for source in catalog.sources]))
+
+
+def _passes(session: Session) -> list[float]:
+    """How many times each source has been gone through."""
+    stream, position = session.stream, session.position
+    if not stream.endless:
+        return [position.epoch + position.offset / stream.size(position.epoch)] * len(stream.tracks)
+    passes = []
+    for track, counts in zip(stream.tracks, drawn_by_now(session.state), strict=False):
+        total = counts if isinstance(counts, int) else sum(counts)
+        stretch = next((each for each in reversed(track.stretches) if each.start <= total), track.stretches[0])
+        passes.append(stretch.first_pass + (total - stretch.start) / stretch.size)
+    return passes
 
 
 def seconds_by_stage(seconds: Any, *, downloads: bool) -> dict[str, float]:

@@ -10,6 +10,7 @@ from headrace.datasets.sources import Source
 from headrace.errors import HeadraceError, log, warn
 from headrace.loading.recounting import why_recounted
 from headrace.loading.state import Anchor, Mix, SavedSource, State
+from headrace.order.depleted import MAX_DEPLETED_EPOCH, Depleted
 from headrace.order.integers import hash_key
 from headrace.order.mixing import MIX_LANES, draws_by_lane, has_lanes
 from headrace.order.schedule import Position
@@ -45,7 +46,8 @@ def resumed_state(saved: State, plan: Plan) -> State:
     if saved.mix.kind != plan.catalog.kind:
         saved = _as_weighted(saved, plan)
         changes.append("the sources now have weights")
-    matches = _match(plan.catalog.sources, saved.mix.sources, weighted=plan.catalog.kind == "weighted")
+    present = [entry for entry in saved.mix.sources if entry.track.removed_at is None]
+    matches = _match(plan.catalog.sources, present, weighted=plan.catalog.kind == "weighted")
     resume = _resume_concatenation if plan.catalog.kind == "concatenated" else _resume_endless
     state = resume(saved, plan, matches, changes)
     if not changes:
@@ -128,21 +130,22 @@ def _resume_concatenation(saved: State, plan: Plan, matches: list[SavedSource | 
     """The epoch under way ends as it was planned, and changes apply from the next."""
     sources, position, fresh = plan.catalog.sources, saved.position, plan.fresh_tracks()
     removed = [entry for entry in saved.mix.sources if not any(entry is match for match in matches)]
-    changes += [f"{entry.label} was removed" for entry in removed]
+    changes += [f"{entry.label} was removed" for entry in removed if entry.track.removed_at is None]
     for source, entry, track in zip(sources, matches, fresh, strict=True):
         changes += _changes_of(source, entry, track)
     if not changes and all(
         _start(entry) == track.stretches[0].start for entry, track in zip(matches, fresh, strict=True)
     ):
         tracks = [entry.track for entry in matches if entry]
-        return replace(saved, mix=replace(saved.mix, sources=list(map(SavedSource.of, sources, tracks))))
+        return replace(saved, mix=replace(saved.mix, sources=[*map(SavedSource.of, sources, tracks), *removed]))
     changes[:] = changes or ["the sources were reordered"]
-    if position.offset and (needed := [entry for entry in removed if entry.track.stretch_for(position.epoch)]):
+    gaps = _gaps_left_by(removed, saved)
+    if gaps is None:
         warn(
-            f"Epoch {position.epoch} can't be finished without {needed[0].label}, so the next starts now. To keep "
-            "every source's place, remove sources between epochs, or use a mixture with weights."
+            f"The order of epoch {position.epoch} can't be known without {removed[0].label}, so that epoch starts "
+            "again. To keep every source's place, remove sources between epochs, or use a mixture with weights."
         )
-        position = position._replace(epoch=position.epoch + 1, offset=0)
+        position, gaps = position._replace(offset=0), []
     from_epoch = position.epoch + bool(position.offset)
     changes.append(f"this applies from epoch {from_epoch}")
     tracks = []
@@ -151,8 +154,32 @@ def _resume_concatenation(saved: State, plan: Plan, matches: list[SavedSource | 
         following = track.stretches[0]._replace(first_pass=from_epoch)
         stretches = (under_way._replace(first_pass=position.epoch), following) if under_way else (following,)
         tracks.append(replace(entry.track if entry else track, stretches=stretches))
-    mix = replace(saved.mix, epoch_size=plan.catalog.size, sources=list(map(SavedSource.of, sources, tracks)))
+    mix = replace(saved.mix, epoch_size=plan.catalog.size, sources=[*map(SavedSource.of, sources, tracks), *gaps])
     return replace(saved, position=position, mix=mix)
+
+
+def _gaps_left_by(removed: list[SavedSource], saved: State) -> list[SavedSource] | None:
+    """The removed sources that have a part in the epoch under way. None if its order can't be known without them."""
+    epoch, offset = saved.position.epoch, saved.position.offset
+    parts = [(entry, stretch) for entry in saved.mix.sources if (stretch := entry.track.stretch_for(epoch))]
+    parts = [(entry, each) for entry, each in parts if entry.track.removed_at is None or each.first_pass == epoch]
+    gaps = [(entry, stretch) for entry, stretch in parts if any(entry is each for each in removed)]
+    if not offset or not gaps:
+        return []
+    shuffling = gaps[0][1].shuffling
+    too_large = sum(stretch.size for _, stretch in parts) > MAX_DEPLETED_EPOCH
+    if too_large or len(gaps) == len(parts) or (shuffling and shuffling.by_units):
+        return None
+    earlier = [entry.track for entry, _ in gaps if entry.track.removed_at is not None]
+    if earlier:
+        tracks = [entry.track for entry, _ in parts if entry.track.removed_at is None]
+        order = Depleted(saved.seed, tracks, [None] * len(tracks), earlier)
+        offset = int(order.in_full_order(np.array([offset - 1]))[0]) + 1
+    entries = []
+    for entry, stretch in gaps:
+        stretches, removed_at = (stretch._replace(first_pass=epoch),), entry.track.removed_at or offset
+        entries.append(replace(entry, track=replace(entry.track, stretches=stretches, removed_at=removed_at)))
+    return entries
 
 
 def _start(entry: SavedSource | None) -> int | None:
@@ -236,6 +263,8 @@ def _stretches_going_on(old: Sequence[Stretch], new: Stretch, drawn: int | tuple
 def _as_weighted(saved: State, plan: Plan) -> State:
     """A run on one source, or one between two epochs, restated as the start of a weighted stage."""
     position, entries = saved.position, saved.mix.sources
+    if not position.offset:
+        entries = [entry for entry in entries if entry.track.removed_at is None]
     if (saved.mix.kind, plan.catalog.kind) != ("concatenated", "weighted") or (position.offset and len(entries) > 1):
         raise OtherDataError(
             f"This state is of a {saved.mix.kind} dataset, and its place has no meaning in a {plan.catalog.kind} one. "

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.arguments import whole_number
 from headrace.datasets.sources import Kind, Source
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import Pin
@@ -21,10 +22,11 @@ from headrace.order.mixing import MIX_LANES
 from headrace.order.schedule import Position
 from headrace.order.shuffle import ResolvedShuffle
 from headrace.order.streams import Stretch, Track
+from headrace.standby import CHECKPOINT_KEY
 
-STATE_VERSION = 1
-CHECKPOINT_KEY = "headrace"
-"""Where a Trainer's checkpoint keeps the states of its training loaders."""
+STATE_VERSION = 2
+MAX_COUNT = 1 << 58
+_LATER_PACE_KEYS = ("drop_unit", "sample_limit", "rewinds")
 
 
 class Pace(NamedTuple):
@@ -33,6 +35,10 @@ class Pace(NamedTuple):
     global_batch: int = 0
     steps_per_epoch: int = 0
     drop_last: bool = False
+    drop_unit: int = 0
+    sample_limit: int = 0
+    rewinds: bool = False
+    """As in a `Schedule`. The last three are zero unless the first three can't describe an epoch."""
 
 
 class Anchor(NamedTuple):
@@ -89,20 +95,26 @@ class State:
     position: Position
     anchor: Anchor
     mix: Mix
+    merged: int = 0
+    """How far the count of planned steps is ahead of `position.step`, after accumulation that changed."""
 
     def to_dict(self) -> dict[str, Any]:
         mix = {**vars(self.mix), "sources": [_source_to_json(source) for source in self.mix.sources]}
+        pace = self.anchor.pace._asdict()
+        later = {key: pace.pop(key) for key in _LATER_PACE_KEYS} | {"merged": self.merged}
+        mix |= {key: value for key, value in later.items() if value}
         return {
             "version": STATE_VERSION,
             "order_version": ORDER_VERSION,
             "seed": self.seed,
             **self.position._asdict(),
-            "anchor": self.anchor.position._asdict() | self.anchor.pace._asdict(),
+            "anchor": self.anchor.position._asdict() | pace,
             "sources": json.dumps(mix, separators=(",", ":"), ensure_ascii=False),
         }
 
     @staticmethod
     def from_dict(state: Any) -> "State":
+        """Its values are not checked: `checked_state` does that."""
         if isinstance(state, Mapping) and CHECKPOINT_KEY in state:
             state = _only_loader_in(state[CHECKPOINT_KEY])
         if not isinstance(state, Mapping) or "order_version" not in state:
@@ -112,20 +124,21 @@ class State:
             )
         try:
             for key, known in (("version", STATE_VERSION), ("order_version", ORDER_VERSION)):
-                if state[key] > known:
+                if whole_number(f"The state's {key}", state[key]) > known:
                     raise HeadraceError(
                         f"This state has {key} {state[key]}, and this release knows up to {known}. Upgrade headrace."
                     )
             mix, anchor = json.loads(state["sources"]), state["anchor"]
-            global_batch, steps_per_epoch, drop_last = _counts(anchor, Pace._fields)
-            pace = Pace(global_batch, steps_per_epoch, bool(drop_last))
+            later = {key: mix.pop(key) for key in _LATER_PACE_KEYS if key in mix}
+            pace = Pace(anchor["global_batch"], anchor["steps_per_epoch"], anchor["drop_last"], **later)
             return State(
-                seed=int(state["seed"]),
-                position=Position(*_counts(state, Position._fields)),
-                anchor=Anchor(Position(*_counts(anchor, Position._fields)), pace),
+                seed=state["seed"],
+                position=Position(*(state[key] for key in Position._fields)),
+                anchor=Anchor(Position(*(anchor[key] for key in Position._fields)), pace),
+                merged=mix.pop("merged", 0),
                 mix=Mix(**{**mix, "sources": [_source_from_json(source) for source in mix["sources"]]}),
             )
-        except (LookupError, TypeError, ValueError, zlib.error) as error:
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError, zlib.error) as error:
             raise HeadraceError(f"The loader's state is damaged ({error!r}). Use another checkpoint.") from error
 
 
@@ -136,21 +149,14 @@ def _only_loader_in(entry: Any) -> Any:
     return states[0] if states else entry
 
 
-def _counts(values: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
-    counts = [int(values[key]) for key in keys]
-    if min(counts) < 0:
-        raise ValueError("a count is negative")
-    return counts
-
-
 def _source_to_json(source: SavedSource) -> dict[str, Any]:
     track = source.track
     drawn: Any = track.drawn
     if not isinstance(drawn, int):
         offsets = (np.array(drawn) - min(drawn)).astype("<u4")
         drawn = [min(drawn), base64.b64encode(zlib.compress(offsets.tobytes(), 9)).decode()]
-    left_out = ("track",) if source.contents else ("track", "contents")
-    return {key: value for key, value in vars(source).items() if key not in left_out} | vars(track) | {"drawn": drawn}
+    saved = {key: value for key, value in vars(source).items() if key != "track"} | vars(track) | {"drawn": drawn}
+    return {key: value for key, value in saved.items() if value is not None or key not in ("removed_at", "contents")}
 
 
 def _source_from_json(saved: dict[str, Any]) -> SavedSource:
@@ -158,9 +164,9 @@ def _source_from_json(saved: dict[str, Any]) -> SavedSource:
         Stretch(first, start, size, shuffling and ResolvedShuffle(*shuffling))
         for first, start, size, shuffling in saved.pop("stretches")
     )
-    track = Track(key=saved.pop("key"), stretches=stretches, weight=saved.pop("weight"))
-    if not stretches:
-        raise ValueError("a source has no size")
+    track = Track(
+        key=saved.pop("key"), stretches=stretches, weight=saved.pop("weight"), removed_at=saved.pop("removed_at", None)
+    )
     drawn = saved.pop("drawn")
     if not isinstance(drawn, int):
         packed = zlib.decompressobj().decompress(base64.b64decode(drawn[1]), 4 * MIX_LANES)

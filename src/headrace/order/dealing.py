@@ -16,6 +16,7 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     ranks_per_node: int = 1
+    """A step is dealt out by this number, so all ranks of one node must find the same. When in doubt it is 1."""
 
 
 def deal(first: int, steps: int, step_size: int, topology: Ranks, *, shuffled: bool) -> Ints:

@@ -33,7 +33,7 @@ class Ticket(NamedTuple):
 
     draws: Draws
     real: int
-    """How many of the draws count. The rest are padding."""
+    """How many of the draws count. The rest are padding, or repeats that keep the ranks in step."""
     step: int
     part: int
     """Which of the step's batches this is, counted over all ranks."""
@@ -50,8 +50,10 @@ class Schedule:
     topology: Ranks = Ranks()  # noqa: RUF009
     accumulate: int = 1
     pad_last: bool = False
-    step_limit: int | None = None
-    """Epochs end after this many steps."""
+    sample_limit: int | None = None
+    """Epochs end after this many samples."""
+    drop_unit: int | None = None
+    """With `drop_last`, a last short step keeps its whole multiples of this. By default it is dropped."""
     skips: Mapping[int, int] = field(default_factory=dict)
     """Standing orders: on reaching this step, jump over so many steps' samples."""
     rewinds: bool = False
@@ -79,8 +81,8 @@ class Schedule:
 
     def samples_left(self, position: Position) -> int:
         size = self.stream.size(position.epoch)
-        if self.step_limit is not None:
-            size = min(size, self.step_limit * self.global_batch)
+        if self.sample_limit is not None:
+            size = min(size, self.sample_limit)
         return max(0, size - position.offset)
 
     def settle(self, position: Position) -> Position:
@@ -101,7 +103,7 @@ class Schedule:
             whole, short = self._cut(self.samples_left(position))
             epochs, steps = divmod(steps, whole + len(short))
             drawn += epochs * (whole * self.global_batch + sum(short))
-            position = position._replace(epoch=position.epoch + epochs, drawn=drawn)
+            position = position._replace(epoch=position.epoch + epochs, drawn=0 if self.rewinds else drawn)
         moved = min(steps, whole) * self.global_batch + sum(short[: max(0, steps - whole)])
         return position._replace(offset=position.offset + moved, drawn=position.drawn + moved)
 
@@ -122,9 +124,7 @@ class Schedule:
 
     def after_epoch(self, end: Position) -> Position:
         """Where the next pass starts, after one whose last step has led to `end`."""
-        if self.repeats_first_epoch:
-            return Position()
-        return end._replace(drawn=0) if self.rewinds else end
+        return Position() if self.repeats_first_epoch else end
 
     def epochs(self, start: Position) -> Iterator[Iterator[Ticket]]:
         """This rank's batches from a settled position on, an epoch at a time, without end."""
@@ -181,7 +181,8 @@ class Schedule:
                 places = np.concatenate([share, np.arange(self.batch_size - len(share))])
             draws = self.stream.draws(position.epoch, self._first(position) + places % size)
             after = end if number == batches - 1 else None
-            yield Ticket(draws, len(share), position.step, part, after, after is end and end.epoch != position.epoch)
+            real = int(np.count_nonzero(share < size))
+            yield Ticket(draws, real, position.step, part, after, after is end and end.epoch != position.epoch)
 
     def _calm(self, position: Position) -> int:
         """The steps until the next standing skip."""
@@ -196,7 +197,9 @@ class Schedule:
     def _cut(self, samples: int) -> tuple[int, tuple[int, ...]]:
         """The count of whole steps in so many samples, and the sizes of the short steps that follow."""
         whole, rest = divmod(samples, self.global_batch)
-        if self.drop_last or not rest:
+        if self.drop_last:
+            rest -= rest % (self.drop_unit or self.global_batch)
+        if not rest:
             return whole, ()
         lacking = self.topology.world_size - rest
         if lacking > 0 and whole and self.batch_size > 1 and not self.pad_last:

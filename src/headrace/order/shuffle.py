@@ -44,6 +44,8 @@ class Shuffle:
         run_bytes: How much consecutive data makes a run, such as `"1MB"`.
     """
 
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
+
     lanes: int = 256
     window: int = 4
     run_bytes: int | str = "1MB"

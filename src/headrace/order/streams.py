@@ -39,6 +39,8 @@ class Track:
     weight: int = 0
     drawn: int | tuple[int, ...] = 0
     """The draws made before this stage: for each lane, or in all if the source is too small to have lanes."""
+    removed_at: int | None = None
+    """For a source that was taken out of a concatenation in mid-epoch, the position in the epoch's full order."""
 
     def stretch_for(self, pass_number: int) -> Stretch | None:
         return next((each for each in reversed(self.stretches) if each.first_pass <= pass_number), None)

@@ -1,7 +1,8 @@
 """`Topology`, and how it is found."""
 
 import logging
-from dataclasses import dataclass
+import threading
+from dataclasses import astuple, dataclass
 from functools import cache
 from typing import Any
 
@@ -9,12 +10,20 @@ from headrace.arguments import whole_number
 from headrace.errors import HeadraceError, log
 from headrace.order.dealing import Ranks
 from headrace.topology import xla
-from headrace.topology.finding import Finding
 from headrace.topology.groups import from_mesh, from_process_group
 from headrace.topology.launchers import from_launcher
 from headrace.topology.strategies import from_strategy
 
-_NOTHING = Finding("the absence of any launcher")
+_NOTHING = "the absence of any launcher"
+
+
+class _Announced(threading.local):
+    """What a running Trainer has said. Two XLA replicas may be threads of one process."""
+
+    found: tuple[str, Ranks] | None = None
+
+
+_announced = _Announced()
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,8 @@ class Topology(Ranks):
         ranks_per_node: How many consecutive ranks share a node's cache. It affects downloads, and never a step.
     """
 
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
+
     def __post_init__(self) -> None:
         for name, least in (("rank", 0), ("world_size", 1), ("ranks_per_node", 1)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), least=least))
@@ -37,19 +48,24 @@ class Topology(Ranks):
     def detect(source: Any = None) -> "Topology":
         """Ask a Trainer, a Fabric or a `DeviceMesh`.
 
-        Without one, ask a running XLA runtime, then `torch.distributed`, then the launcher's variables.
+        Without one, ask a running Trainer or XLA runtime, then `torch.distributed`, then the launcher's variables.
         """
-        return _logged(_find(source))
+        return _logged(*_find(source))
 
 
 def detect_quietly() -> Topology:
     """For worker processes, each of which would log the same line."""
-    return Topology(*_find(None)[1:])
+    return Topology(*astuple(_find(None)[1]))
 
 
-def _find(source: Any) -> Finding:
+def announce(trainer: Any) -> None:
+    """Use this Trainer's ranks for all that it does not read from itself, until it is done and announces None."""
+    _announced.found = None if trainer is None else from_strategy(trainer)
+
+
+def _find(source: Any) -> tuple[str, Ranks]:
     if source is None:
-        return xla.from_runtime() or from_process_group() or from_launcher() or _NOTHING
+        return _announced.found or xla.from_runtime() or from_process_group() or from_launcher() or (_NOTHING, Ranks())
     if hasattr(source, "strategy"):
         return from_strategy(source)
     if hasattr(source, "get_coordinate"):
@@ -60,7 +76,7 @@ def _find(source: Any) -> Finding:
 
 
 @cache
-def _logged(finding: Finding) -> Topology:
-    level = logging.DEBUG if finding.rank or finding is _NOTHING else logging.INFO
-    log.log(level, "Data-parallel rank %d of %d, from %s.", finding.rank, finding.world_size, finding.origin)
-    return Topology(*finding[1:])
+def _logged(origin: str, ranks: Ranks) -> Topology:
+    level = logging.DEBUG if ranks.rank or origin == _NOTHING else logging.INFO
+    log.log(level, "Data-parallel rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
+    return Topology(*astuple(ranks))

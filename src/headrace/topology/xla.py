@@ -1,54 +1,57 @@
-"""A running XLA runtime. Nothing here imports torch_xla or starts the runtime: either would stop a later spawn."""
+"""The place of this process, or of this thread's replica, in a running XLA runtime."""
 
 import os
 import sys
 import threading
-from typing import Any
+from functools import cache
 
+from headrace.compat import xla
+from headrace.order.dealing import Ranks
 from headrace.system.runtime import runtime
-from headrace.topology.finding import Finding
 
 
 class _BeforeFork(threading.local):
     """A forked worker must not call into its parent's runtime, so the thread that forks asks for it."""
 
     pid: int | None = None
-    finding: Finding | None = None
+    found: tuple[str, Ranks] | None = None
 
 
 _before_fork = _BeforeFork()
 
 
-def is_running() -> bool:
-    core = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
-    return "torch_xla.runtime" in sys.modules and bool(getattr(core, "_xla_runtime_is_initialized", bool)())
-
-
-def device_loader_of_thread() -> Any:
-    """The `ParallelLoader` for which this thread reads ahead, if any."""
-    owner = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
-    return owner if type(owner).__module__.startswith("torch_xla.") and hasattr(owner, "_devices") else None
-
-
-def from_runtime() -> Finding | None:
+def from_runtime() -> tuple[str, Ranks] | None:
     if _before_fork.pid not in (None, os.getpid()):
-        return _before_fork.finding
-    if not is_running():
+        return _before_fork.found
+    if not xla.is_running():
         return None
-    runtime, core = sys.modules["torch_xla.runtime"], sys.modules["torch_xla"]._XLAC
-    if runtime.is_spmd():
-        return Finding("XLA's SPMD runtime", runtime.process_index(), runtime.process_count())
-    if not core._xla_get_replication_devices_count():  # world_size() would answer 1 from now on.
+    pjrt = sys.modules["torch_xla.runtime"]
+    if pjrt.is_spmd():
+        return "XLA's SPMD runtime", Ranks(pjrt.process_index(), pjrt.process_count())
+    if not xla.has_replicas():
         return None
-    # Two replicas may share a process. A thread that is neither's own would be told the first one's ordinal.
-    loader = device_loader_of_thread()
-    rank = core._xla_get_device_ordinal(str(loader._devices[0])) if loader else runtime.global_ordinal()
-    return Finding("the XLA runtime", rank, runtime.world_size(), runtime.local_device_count())
+    # Two replicas may share a process. A thread that is neither's own would be told the first one's ordinals.
+    thread, own_device = xla.device_loader_thread(), sys.modules["torch_xla"].device()
+    device = thread.device if thread else own_device
+    size, per_host = pjrt.world_size(), pjrt.local_device_count()
+    if size <= per_host or pjrt.device_type() == "NEURON":  # Neuron's runtime numbers no hosts.
+        return "the XLA runtime", Ranks(xla.ordinal_of(device), size, per_host)
+    # Ordinals follow the chips' wiring, so a host's are not consecutive. Its ranks must be, as they share a cache.
+    local = pjrt.local_ordinal() - own_device.index + device.index
+    return "the XLA runtime", Ranks(_first_rank_of_host(size, per_host) + local, size, per_host)
+
+
+@cache  # The runtime asks the cloud's metadata server each time.
+def _first_rank_of_host(size: int, per_host: int) -> int:
+    """Each slice of a multislice job numbers its hosts from 0."""
+    slice_size = size // int(os.environ.get("MEGASCALE_NUM_SLICES") or 1)
+    host = int(sys.modules["torch_xla.runtime"].host_index()) % (slice_size // per_host)
+    return int(os.environ.get("MEGASCALE_SLICE_ID") or 0) * slice_size + host * per_host
 
 
 def _remember_for_child() -> None:
-    if _before_fork.pid in (None, os.getpid()) and is_running():
-        _before_fork.finding, _before_fork.pid = from_runtime(), os.getpid()
+    if _before_fork.pid in (None, os.getpid()) and xla.is_running():
+        _before_fork.found, _before_fork.pid = from_runtime(), os.getpid()
 
 
 runtime.before_fork(_remember_for_child)

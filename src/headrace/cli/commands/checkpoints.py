@@ -19,9 +19,11 @@ from headrace.datasets.planning import Plan
 from headrace.datasets.sources import Catalog, Preferences, StoredSource
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import Reader
-from headrace.loading.cursor import Batching, Cursor
-from headrace.loading.state import CHECKPOINT_KEY, SavedSource, State
+from headrace.loading.scheduling import replayed_draws
+from headrace.loading.state import SavedSource, State
+from headrace.loading.state_checks import checked_state
 from headrace.order import views
+from headrace.standby import CHECKPOINT_KEY
 from headrace.storage.locations import open_store
 from headrace.topology import Topology
 
@@ -41,14 +43,14 @@ def saved_state(location: str, loader: int | None, storage_options: Mapping[str,
     if (len(states) > 1) if loader is None else (loader >= len(states)):
         choices = ", ".join(f"{number} for {brief(key)}" for number, key in enumerate(states))
         raise HeadraceError(f"Choose one of the loaders in {url} with --loader: {choices}.")
-    return State.from_dict(list(states.values())[loader or 0])
+    return checked_state(list(states.values())[loader or 0])
 
 
 def draws_of_step(state: State, readers: Sequence[Reader], step: int) -> list[tuple[StoredSource, int]]:
     """The source and stored index of each sample that all the ranks take in a step."""
     if not state.anchor.pace.global_batch:
         raise HeadraceError("This checkpoint is from before the first step, so it has no batch size. Use a later one.")
-    entries = state.mix.sources
+    entries = [entry for entry in state.mix.sources if entry.track.removed_at is None]
     found = [[_as_saved(reader, entry) for reader in readers] for entry in entries]
     sources = [next((each for each in row if each), None) for row in found]
     is_weighted = state.mix.kind == "weighted"
@@ -72,10 +74,9 @@ def draws_of_step(state: State, readers: Sequence[Reader], step: int) -> list[tu
         weights=[entry.track.weight for entry in entries] if is_weighted else (),
         epoch_size=None if state.mix.kind == "concatenated" else state.mix.epoch_size,
     )
-    cursor = Cursor(Plan(catalog, Preferences()), Batching())
-    # Not load_state_dict, which would take appended data or another Shuffle for a change, and forget the past.
-    cursor._take_on(state)
-    numbers, _, indices = cursor.draws_at(step).reshape(3, -1)
+    # Not a resume, which would take appended data or another Shuffle for a change, and forget the past.
+    stream = Plan(catalog, Preferences()).stream([entry.track for entry in state.mix.sources], state.mix.stage)
+    numbers, _, indices = replayed_draws(stream, state.anchor, step, {}).reshape(3, -1)
     ids = np.empty_like(indices)
     for number in set(numbers.tolist()):
         ids[numbers == number] = listed[number].view.ids(indices[numbers == number])

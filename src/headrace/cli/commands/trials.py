@@ -67,7 +67,7 @@ def _timed(
         persistent_workers=True,
         collate_fn=collate,
     )
-    source, statistics = dataset._headrace_source, loader._statistics
+    source, statistics = dataset._headrace_source, loader.session.supply.statistics
     meter.take_seconds()
     downloaded, began = meter.counts().get("downloaded_bytes", 0), time.perf_counter()
     first: tuple[float, int] | None = None
@@ -83,7 +83,7 @@ def _timed(
             if source.reader.wants_hints:  # Another epoch would come from the cache.
                 break
     finally:
-        loader._stop_workers()
+        loader.session.close()
     assert first is not None
     # Starting up is left out, unless the data is so small that most of it may have been fetched by then.
     rate = (samples - first[1]) / (elapsed - first[0]) if out_of_time else samples / elapsed

@@ -41,14 +41,6 @@ _METHOD_ADVICE = {
     "get_by_key": "Store the key as a field, and build a dict from key to index with columns=[key].",
     "read_window": "Read the sample, and cut the window from it.",
 }
-_MODULE_ADVICE = {
-    "headrace.processing": "Import optimize, map and merge_datasets from headrace. A plain fn does a reader's or a "
-    "recipe's work, and a generator that of a queue.",
-    "headrace.utilities": "Import train_test_split from headrace. For encryption, use the bucket's own.",
-    "headrace.raw": _ADVICE["StreamingRawDataset"],
-    "headrace.types": "Return PIL images, tensors, str or bytes from fn as they are.",
-    "headrace.debugger": "DataMonitor() and `headrace bench` give the time of each stage.",
-}
 
 
 def walk(folder: str | os.PathLike[str], max_workers: int | None = None) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -107,15 +99,6 @@ def _uses_transform(subclass: type, base: type) -> bool:
 def _mentions_transform(code: CodeType) -> bool:
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return "transform" in code.co_names or any(map(_mentions_transform, inner))
-
-
-class MissingModules:
-    """Goes last in `sys.meta_path`, so it is asked only about modules that nothing else has found."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        if advice := _MODULE_ADVICE.get(name):
-            raise ModuleNotFoundError(f"There is no module {name}. {advice}", name=name)
 
 
 def _look_up(advice: dict[str, str], name: str) -> str | None:

@@ -165,6 +165,8 @@ class PadCollate:
         max_length: Cut longer sequences off at this length.
     """
 
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
+
     pad_values: int | float | dict[str, int | float] = 0
     _: KW_ONLY
     multiple_of: int | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from headrace.compat import xla
 from headrace.datasets.sources import Catalog
 from headrace.errors import HeadraceError
 from headrace.loading.making.batches import BatchMaker, BatchRequest, Collate
@@ -22,7 +23,6 @@ from headrace.order.schedule import Position, Schedule, Ticket
 from headrace.order.streams import Draws, Stream
 from headrace.system.failures import raise_if_system_fault
 from headrace.system.runtime import runtime
-from headrace.topology import xla
 
 _WORKER_SEEDS = 0x3042CE
 

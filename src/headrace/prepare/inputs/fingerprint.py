@@ -23,6 +23,7 @@ import xxhash
 from headrace.formats.common.tensors import from_tensor, is_tensor
 from headrace.formats.reader import Reader
 from headrace.prepare.inputs.code import code_of_modules, is_users_file, is_users_module, names_in, narrowed, used_by
+from headrace.prepare.inputs.lookups import is_our_loader
 from headrace.storage.store import Store
 
 MAX_COMPARED_BYTES = 64_000_000
@@ -130,8 +131,14 @@ class Fingerprint:
         if isinstance(value, Reader):
             self.datasets.add(value.url)
             return value.segments
-        if hasattr(type(value), "_visit_count"):
-            return value.dataset, value.collate_fn, value.seed, value.pad_last, value._visit_size()
+        if is_our_loader(value):
+            return (
+                value.dataset,
+                value.collate_fn,
+                value.seed,
+                value.pad_last,
+                value.batch_size or value.global_batch_size or 1,
+            )
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return _array_parts(value)
         if is_tensor(value) and (dense := from_tensor(value)):

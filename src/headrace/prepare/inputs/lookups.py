@@ -14,14 +14,15 @@ _BYTES_READ_AT_ONCE = 4 << 20
 
 def lookup_for(inputs: Any) -> Any | None:
     """Something with `len` and indexing that gives each of these inputs once, whatever the rank, if there is one."""
-    if hasattr(inputs, "_visit_count"):
-        return _Visits(inputs)
     if hasattr(inputs, "_headrace_source"):
         return _StoredSamples(inputs)
-    if hasattr(inputs, "_headrace_catalog"):  # A mixture has no index, and iterating would shard it over the ranks.
+    if is_our_loader(inputs) or hasattr(inputs, "_headrace_catalog"):
         from headrace.loading.loader import StreamingDataLoader
+        from headrace.loading.stored_order import BatchesInStoredOrder
 
-        return _Visits(StreamingDataLoader(inputs, collate_fn=_only_sample))
+        # A mixture has no index, and iterating would shard it over the ranks.
+        loader = inputs if is_our_loader(inputs) else StreamingDataLoader(inputs, collate_fn=_only_sample)
+        return BatchesInStoredOrder(loader)
     kind, data = type(inputs), sys.modules.get("torch.utils.data")
     if not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
         return None
@@ -32,21 +33,13 @@ def lookup_for(inputs: Any) -> Any | None:
     return inputs if by_position or not hasattr(kind, "__iter__") else None
 
 
+def is_our_loader(value: Any) -> bool:
+    """This imports no torch."""
+    return isinstance(value, getattr(sys.modules.get("headrace.loading.loader"), "StreamingDataLoader", ()))
+
+
 def _only_sample(samples: list[Any]) -> Any:
     return samples[0]
-
-
-class _Visits:
-    """The batches of a `StreamingDataLoader`."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __len__(self) -> int:
-        return int(self._loader._visit_count())
-
-    def __getitem__(self, number: int) -> Any:
-        return self._loader._visit(number)
 
 
 class _StoredSamples:

@@ -1,0 +1,341 @@
+"""All that headrace knows of Lightning's private parts. It serves both package names, and so imports neither."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from headrace.compat.stack import callers
+from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    import lightning
+    from lightning import Fabric
+
+    class Trainer(lightning.Trainer):
+        """With the public attributes that Lightning sets from outside the class."""
+
+        callbacks: list[Any]
+        log_every_n_steps: int
+        overfit_batches: float
+        reload_dataloaders_every_n_epochs: int
+
+
+_COUNTERS = ("ready", "started", "processed", "completed")
+_BATCHES = "epoch_loop.batch_progress"
+_VALIDATION_BATCHES = "epoch_loop.val_loop.batch_progress"
+_OPTIMIZER = "epoch_loop.automatic_optimization.optim_progress"
+
+Undo = Callable[[], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Where the Trainer's counters stand between two steps."""
+
+    epoch: int = 0
+    batches: int = 0
+    """In this epoch."""
+    total_batches: int = 0
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
+    """Have calls of this one object's method go to `wrapper`, which gets the method as its first argument."""
+    previous = vars(owner).get(name)
+    vars(owner)[name] = partial(wrapper, getattr(owner, name))
+    return partial(_unwrap, owner, name, previous)
+
+
+def _unwrap(owner: object, name: str, previous: Any) -> None:
+    if previous is None:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = previous
+
+
+def has_launched(host: Trainer | Fabric) -> bool:
+    strategy: Any = host.strategy
+    distributed = sys.modules["torch.distributed"]
+    if getattr(strategy, "cluster_environment", None) is None:
+        return True
+    if distributed.is_available() and distributed.is_initialized():
+        return True
+    if hasattr(host, "fit_loop"):
+        # A Trainer knows its rank from the start, unless it is yet to copy this process or to build its mesh.
+        copies = hasattr(strategy.launcher, "_start_method")
+        return bool(getattr(strategy, "_launched", not copies and not hasattr(strategy, "_device_mesh")))
+    return bool(host._launched) or strategy.launcher is None
+
+
+def is_plain_ddp(trainer: Trainer) -> bool:
+    """Whether every rank has the whole model, and can run it without the others."""
+    names = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    return "DDPStrategy" in names and not getattr(trainer.strategy, "zero_stage_3", False)
+
+
+def redact_hyperparameters(module: Any, redacted: Callable[[Any], Any]) -> None:
+    for saved in (getattr(module, "_hparams", None), getattr(module, "_hparams_initial", None)):
+        if isinstance(saved, dict):
+            saved.update(redacted(saved))
+
+
+# Loaders
+
+
+def intercept_loaders(trainer: Trainer, adopt: Callable[[Any, str], Any]) -> Undo:
+    """`adopt` gets each loader and its stage before the Trainer rebuilds or measures it. None leaves it alone."""
+
+    def prepare(original: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any) -> Any:
+        adopted = adopt(dataloader, mode.value)
+        return original(dataloader, shuffle, mode) if adopted is None else adopted
+
+    return wrap(trainer._data_connector, "_prepare_dataloader", prepare)
+
+
+def given_data(trainer: Trainer) -> Any:
+    """What this call was given in place of a loader: the loader itself, a data module or the model."""
+    loops = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+    loop: Any = loops.get(str(getattr(trainer.state.fn, "value", "")), trainer.predict_loop)
+    return loop._data_source.instance
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return list(combined.flattened) if combined is not None else []
+
+
+def loaders_in_use(trainer: Trainer) -> list[Any]:
+    """For training, and for the validation within it."""
+    validation = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return [*training_loaders(trainer), *(() if validation is None else validation.flattened)]
+
+
+def combining_mode(trainer: Trainer) -> str:
+    return str(getattr(trainer.fit_loop._combined_loader, "_mode", ""))
+
+
+def show_as_training_loaders(trainer: Trainer, loaders: Sequence[Any]) -> None:
+    """Decide what `trainer.train_dataloader` is. The Trainer still reads from what it has."""
+    combined: Any = trainer.fit_loop._combined_loader
+    read, combined.flattened = combined.flattened, list(loaders)
+    combined._flattened = read
+
+
+def restart_training_iterator(trainer: Trainer) -> None:
+    if trainer.fit_loop._data_fetcher is not None:
+        iter(trainer.fit_loop._data_fetcher)
+
+
+def forget_saved_loader_states(trainer: Trainer) -> None:
+    trainer.fit_loop._combined_loader_states_to_load = []
+
+
+def reload_as_in_epoch(trainer: Trainer, epoch: int) -> None:
+    """Ask for the loaders as a run that was never stopped last did, at or before this epoch."""
+    every = trainer.reload_dataloaders_every_n_epochs
+    if not every:
+        return
+    loop, asked_in = trainer.fit_loop, epoch - epoch % every
+    validation = loop.epoch_loop.val_loop
+    set_epoch(trainer, asked_in)
+    if loop._last_train_dl_reload_epoch != asked_in:
+        loop._combined_loader = None
+        loop.setup_data()
+    if validation._combined_loader is not None and validation._last_val_dl_reload_epoch != asked_in:
+        validation._combined_loader, trainer.validating = None, True
+        validation.setup_data()
+        trainer.training = True
+
+
+def trainer_that_reads_for_training() -> Trainer | None:
+    """The Trainer whose training loop is asking for a batch in this thread, if one is."""
+    frames = callers(".loops.fetchers:__next__", ".loops.evaluation_loop:run", ".loops.fit_loop:run", ":setup_data")
+    fetching = next(frames, None)
+    if fetching is None or fetching.f_code.co_name != "__next__":
+        return None
+    loop = next((each.f_locals.get("self") for each in frames if each.f_code.co_name != "__next__"), None)
+    return getattr(loop, "trainer", None) if hasattr(loop, "epoch_loop") else None
+
+
+def batch_sampler_that_saw(trainer: Trainer, indices: list[list[int]]) -> Any:
+    """The one kind of `batch_sampler` from which the Trainer reads a prediction writer's indices."""
+    sampler = sys.modules[type(trainer.predict_loop).__module__]._IndexBatchSamplerWrapper(SimpleNamespace())
+    sampler.seen_batch_indices = indices
+    return sampler
+
+
+def is_saving_shards_for_fabric() -> bool:
+    """Whether a Fabric strategy is writing a sharded checkpoint. It will not call `load_state_dict` on loading one."""
+    for frame in callers("fabric.strategies.model_parallel:_save_checkpoint"):
+        return not frame.f_locals.get("full_state_dict")
+    for frame in callers("fabric.strategies.fsdp:save_checkpoint"):
+        return getattr(frame.f_locals.get("self"), "_state_dict_type", None) == "sharded"
+    return False
+
+
+# Counters
+
+
+def current_progress(trainer: Trainer) -> Progress:
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    return Progress(epoch=trainer.current_epoch, batches=batches.current.ready, total_batches=batches.total.ready)
+
+
+def start_of_restored_epoch(trainer: Trainer) -> Progress:
+    """The start of the epoch that Lightning has restored, or of the next if that had taken its last batch."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress
+    just_finished = epochs.started > epochs.processed and batches.is_last_batch
+    return Progress(epoch=epochs.processed + just_finished, total_batches=batches.total.processed)
+
+
+def set_epoch(trainer: Trainer, epoch: int, *, begun: bool = False) -> None:
+    trainer.fit_loop.epoch_progress.load_state_dict(_epoch_counters(epoch, begun))
+
+
+def set_batches(trainer: Trainer, progress: Progress, *, step_is_counted: bool = True) -> None:
+    """The loggers' step is counted only after the validation that follows a batch."""
+    loop = trainer.fit_loop.epoch_loop
+    counts = {"total": progress.total_batches, "current": progress.batches}
+    state: dict[str, Any] = {span: dict.fromkeys(_COUNTERS, count) for span, count in counts.items()}
+    loop.batch_progress.load_state_dict(state | {"is_last_batch": progress.batches == trainer.num_training_batches})
+    loop.val_loop.batch_progress.reset()
+    steps = trainer.global_step if trainer.lightning_module.automatic_optimization else progress.total_batches
+    loop._batches_that_stepped = steps - (not step_is_counted)
+
+
+def continue_at(trainer: Trainer, progress: Progress, *, begun: bool, then: Callable[[], None]) -> Undo:
+    """From `on_train_start`: go on at `progress`, and call `then` before the next batch.
+
+    Lightning's own way to restart depends on its release, and on the hook in which the checkpoint was made. So it is
+    turned off. If the epoch has `begun`, its start hooks are not called again, except by releases before 2.5.
+    """
+    fit_loop: Any = trainer.fit_loop
+    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+        loop._restarting, loop._restart_stage = False, "none"
+    begun = begun and hasattr(fit_loop, "restarted_mid_epoch")
+    fit_loop._restart_stage = "restarted_mid_epoch" if begun else "none"
+    set_epoch(trainer, progress.epoch, begun=begun)
+    set_batches(trainer, progress)
+
+    def reset(original: Callable[[], None]) -> None:
+        undo()
+        original()
+        set_batches(trainer, progress)
+        then()
+
+    undo = wrap(fit_loop.epoch_loop, "reset", reset)
+    return undo
+
+
+def make_batch_the_last(trainer: Trainer) -> bool:
+    """The loader's epoch ends before the Trainer's count would. Count on, and say whether that was needed."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    gap = int(trainer.num_training_batches) - batches.current.ready
+    if gap > 0:
+        for counter in _COUNTERS:
+            setattr(batches.current, counter, getattr(batches.current, counter) + gap)
+        batches.is_last_batch = True
+    return gap > 0
+
+
+def count_step_in(checkpoint: dict[str, Any]) -> None:
+    """For a checkpoint from after the optimizer's step, but before Lightning has counted it."""
+    checkpoint["global_step"] += 1
+    for counters in checkpoint["loops"]["fit_loop"][_OPTIMIZER]["optimizer"]["step"].values():
+        counters["completed"] += 1
+
+
+def prepare_checkpoint(checkpoint: dict[str, Any], epoch: int, *, begun: bool) -> None:
+    """Make the saved epoch the one that training goes on in, and take out Lightning's copies of our states."""
+    try:
+        loop = checkpoint["loops"]["fit_loop"]
+        keys = ("epoch_progress", _BATCHES, _VALIDATION_BATCHES)
+        is_known = all(set(loop[key][span]) == set(_COUNTERS) for key in keys for span in ("total", "current"))
+        states = list(loop["state_dict"].get("combined_loader", ()))
+    except (AttributeError, KeyError, TypeError):
+        is_known = False
+    if not is_known:
+        raise HeadraceError(
+            f"This checkpoint, from Lightning {checkpoint.get('pytorch-lightning_version')}, keeps its counters in a "
+            "layout that headrace does not know, so it can't be resumed exactly. Upgrade headrace, or load only the "
+            "model's weights."
+        )
+    loop["epoch_progress"] = _epoch_counters(epoch, begun)
+    loop[_BATCHES]["is_last_batch"] = False
+    loop["state_dict"]["combined_loader"] = [each for each in states if "order_version" not in each]
+
+
+def _epoch_counters(epoch: int, begun: bool) -> dict[str, Any]:
+    counts = (epoch + begun, epoch + begun, epoch, epoch)
+    return {span: dict(zip(_COUNTERS, counts, strict=True)) for span in ("total", "current")}
+
+
+# What follows a step
+
+
+def step_schedulers(trainer: Trainer, interval: str, *, plateau: bool, only: Sequence[int] | None = None) -> None:
+    """Step the learning rate's schedulers that are due at this "step" or "epoch"."""
+    configs = trainer.strategy.lr_scheduler_configs
+    chosen = [each for number, each in enumerate(configs) if only is None or number in only]
+    trainer.strategy.lr_scheduler_configs = chosen
+    try:
+        trainer.fit_loop.epoch_loop.update_lr_schedulers(interval, update_plateau_schedulers=plateau)
+    finally:
+        trainer.strategy.lr_scheduler_configs = configs
+
+
+def validate_if_due(trainer: Trainer) -> None:
+    loop: Any = trainer.fit_loop.epoch_loop
+    if loop._should_check_val_fx(trainer.fit_loop._data_fetcher):
+        trainer.validating = True
+        loop.val_loop.run()
+        trainer.training = True
+
+
+@contextmanager
+def at_end_of_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    """Have the counters say so for a moment."""
+    before = trainer.current_epoch
+    set_epoch(trainer, epoch, begun=True)
+    try:
+        yield
+    finally:
+        set_epoch(trainer, before)
+
+
+# Logged values
+
+
+def known_metrics(trainer: Trainer, *, with_epoch_so_far: bool) -> dict[str, float]:
+    """The values that schedulers and callbacks can monitor. No other rank is asked."""
+    values: dict[str, Any] = dict(trainer._logger_connector._callback_metrics)
+    for result in trainer.fit_loop.epoch_loop._results.values() if with_epoch_so_far else ():
+        meta = result.meta
+        if meta.on_epoch and not result.has_reset:
+            value = result.value if result.is_tensor else type(result.value).compute(result.value)
+            if result.is_tensor and meta.is_mean_reduction:
+                value = value / result.cumulated_batch_size
+            values[meta.name] = values[meta.forked_name(on_step=False)] = value
+    return {name: float(value) for name, value in values.items() if getattr(value, "numel", int)() == 1}
+
+
+def restore_metrics(trainer: Trainer, metrics: dict[str, Any]) -> None:
+    trainer._logger_connector._callback_metrics.update(metrics)
+
+
+def keep_means_exact(trainer: Trainer) -> Undo:
+    """Lightning averages the ranks' counts of samples as integers, which skews a mean when the counts differ."""
+
+    def epoch_end_reached(original: Callable[[], None]) -> None:
+        for result in (trainer._results or {}).values():
+            if hasattr(result, "cumulated_batch_size"):
+                result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
+        original()
+
+    return wrap(trainer._logger_connector, "epoch_end_reached", epoch_end_reached)

@@ -1,0 +1,71 @@
+"""Ranks never talk about data while they train. At the start they agree on a seed, and check that they read alike."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from headrace.compat import xla
+from headrace.errors import HeadraceError
+from headrace.loading.session import Session
+from headrace.loading.transfer import as_global
+from headrace.topology import Topology
+
+if TYPE_CHECKING:
+    from lightning import Fabric
+
+    from headrace.compat.lightning import Trainer
+
+_ADVICE = {
+    "seed": "Give every rank the same seed=: each already gets its own samples and augmentations.",
+    "data": "Check that the path leads to the same dataset on every node, and is shuffled and mixed alike.",
+    "batch size": "Give every rank the same batch size and drop_last.",
+}
+
+
+def seed_of_rank_zero(host: Trainer | Fabric, session: Session) -> int | None:
+    """What `seed_everything` was given there. Scripts often add the rank to it, and the data needs one seed."""
+    if session.plan.preferences.seed is not None:
+        return None
+    text = os.environ.get("PL_GLOBAL_SEED", "")
+    parts = [*divmod(int(text), 1 << 16)] if text.isdecimal() else [0, -1]
+    high, low = parts if session.plan.preferences.topology == Topology() else gather(host, parts)[0]
+    return None if low < 0 else high << 16 | low
+
+
+def check_ranks_agree(host: Trainer | Fabric, session: Session) -> None:
+    """All ranks call this, and all raise or none. A user who states the topology may mean them to differ."""
+    if session.plan.preferences.topology is not None or not _has_other_ranks(host):
+        return
+    state = session.state.to_dict()
+    facts = (session.plan.preferences.seed, state["sources"], (session.schedule.global_batch, len(session)))
+    everyone = gather(host, [zlib.crc32(ascii(fact).encode()) >> 8 for fact in facts])
+    for (what, advice), column in zip(_ADVICE.items(), zip(*everyone, strict=True), strict=True):
+        odd = [rank for rank, digest in enumerate(column) if digest != column[0]]
+        if odd:
+            raise HeadraceError(
+                f"The {what} of rank {odd[0]} differs from that of rank 0, as on {len(odd)} of {len(column)} ranks. "
+                f"{advice}"
+            )
+
+
+def gather(host: Trainer | Fabric, numbers: Sequence[int]) -> list[list[int]]:
+    """Each rank's numbers. Small ones in a tensor are what every strategy can gather, XLA's included."""
+    if not _has_other_ranks(host):
+        return [list(numbers)]
+    own, device = torch.tensor(numbers, dtype=torch.int32), host.strategy.root_device
+    if xla.is_spmd():
+        devices = sys.modules["torch_xla.runtime"].addressable_runtime_device_count()
+        everyone = as_global(own.repeat(devices, 1), device, devices, None).cpu()[::devices]
+    else:
+        everyone = host.strategy.all_gather(own.to(device)).cpu()
+    return everyone.reshape(-1, len(numbers)).tolist()  # type: ignore[no-any-return]
+
+
+def _has_other_ranks(host: Trainer | Fabric) -> bool:
+    return host.world_size > 1 or (xla.is_spmd() and sys.modules["torch_xla.runtime"].process_count() > 1)

@@ -1,0 +1,128 @@
+"""What the loader and the sampler share, and how a host reads from either."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from headrace import standby
+from headrace.compat.torch import copy_of_loader
+from headrace.errors import HeadraceError
+from headrace.loading.exactness import StateGuard
+from headrace.loading.session import Batches, Session
+from headrace.order.integers import hash_key
+from headrace.order.schedule import Position, Ticket
+
+
+class Resumable:
+    """Has a session, and can make its batches."""
+
+    gives_indices: ClassVar[bool] = False
+    hosted_batches: Iterator[Any] | None = None
+    """On a host's own copy: what iterating gives."""
+
+    def start_session(self, session: Session) -> None:
+        self.session, self.guard = session, StateGuard(session)
+        standby.wake()
+
+    def make_batches(self, session: Session, start: Position) -> Batches:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Pass(self) if self.hosted_batches is None else self.hosted_batches
+
+    def __len__(self) -> int:
+        """The batches that every rank takes in a whole epoch, wherever the position is."""
+        return len(self.session)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last whole step. It is the same on every rank, and loads on any topology."""
+        return self.guard.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`, or from a Trainer's whole checkpoint."""
+        self.guard.load_state_dict(state)
+
+    def skip(self, steps: int) -> None:
+        """Jump over the samples of the next `steps` steps, without reading them."""
+        self.session.skip(steps)
+
+
+class _Pass(Iterator[Any]):
+    """As torch's iterator, it has a length, and goes on after a batch that has failed."""
+
+    def __init__(self, owner: Resumable) -> None:
+        self._owner, self._failed = owner, False
+        self._batches = self._start()
+
+    def __len__(self) -> int:
+        return len(self._owner)
+
+    def __next__(self) -> Any:
+        if self._failed:
+            epoch = self._owner.session.position.epoch
+            self._owner.session.skip(1)
+            self._failed = False
+            self._batches = self._start() if self._owner.session.position.epoch == epoch else iter(())
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except Exception:
+            self._failed = True
+            raise
+
+    def _start(self) -> Iterator[Any]:
+        return self._owner.guard.watched_pass(self._owner.make_batches, gives_indices=self._owner.gives_indices)
+
+
+def resumable_in(loader: Any) -> Resumable | None:
+    """A `StreamingDataLoader` itself, or the `StreamingSampler` of a `DataLoader`."""
+    holders = (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None))
+    return next((each for each in holders if isinstance(each, Resumable)), None)
+
+
+class HostedReader:
+    """Passes a session's batches through a `DataLoader` over our sampler, or through a subclass's `__iter__`."""
+
+    def __init__(self, loader: Any, owner: Resumable) -> None:
+        self._loader, self._owner = loader, owner
+        self._copies: tuple[Any, Resumable] | None = None
+
+    def batches(self, session: Session, source: Batches) -> Batches:
+        if type(self._loader).__iter__ is Resumable.__iter__:
+            yield from source
+            return
+        tickets: deque[Ticket] = deque()
+
+        def without_tickets() -> Iterator[Any]:
+            for ticket, batch in source:
+                tickets.append(ticket)
+                yield batch
+
+        loader, owner = self._copies = self._copies or self._copy()
+        owner.hosted_batches = without_tickets()
+        if owner.gives_indices and self._loader.generator is None:
+            # torch would draw its workers' seeds from the model's generator, at another time in a resumed run.
+            seed = hash_key(session.plan.seed, session.position.step, session.schedule.topology.rank)
+            loader.generator = torch.Generator().manual_seed(seed)
+        try:
+            for batch in loader:
+                if not tickets:
+                    raise HeadraceError(
+                        f"{type(loader).__name__} has given more batches than it took from headrace, so the position "
+                        "can't be kept. Have it give exactly one batch for each."
+                    )
+                yield tickets.popleft(), batch
+        finally:
+            source.close()
+
+    def close(self) -> None:
+        """Stop torch's persistent workers."""
+        self._copies = None
+
+    def _copy(self) -> tuple[Any, Resumable]:
+        owner = copy.copy(self._owner)
+        return (owner if self._owner is self._loader else copy_of_loader(self._loader, self._owner, owner)), owner

@@ -1,0 +1,107 @@
+"""The schedule that a loader follows under a host, and the one that replays a run's past."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from headrace.arguments import whole_number
+from headrace.datasets.planning import Plan
+from headrace.errors import HeadraceError, log, warn
+from headrace.loading.hosts import Batching, Host
+from headrace.loading.state import MAX_COUNT, Anchor, Pace
+from headrace.order.schedule import Position, Schedule
+from headrace.order.streams import Draws, Stream
+from headrace.topology import Topology
+
+
+def schedule_for(plan: Plan, stream: Stream, batching: Batching, host: Host, topology: Topology) -> Schedule:
+    accumulate = host.accumulate or batching.accumulate
+    global_batch = batching.global_batch(topology.world_size, accumulate)
+    if plan.drops_last and plan.catalog.size < global_batch:
+        raise HeadraceError(
+            f"The dataset has {plan.catalog.size:,} samples, fewer than one global batch of {global_batch:,}, so an "
+            "epoch would be empty. Use a smaller batch, more data, or drop_last=False."
+        )
+    limit = unit = None
+    if host.batch_limit and stream.endless and host.batch_limit % accumulate:
+        # The next epoch goes on from here, so the last step must hold only what the host takes of it.
+        unit = global_batch // accumulate
+        limit = host.batch_limit * unit
+    elif host.batch_limit:
+        limit = -(-host.batch_limit // accumulate) * global_batch
+    return Schedule(
+        stream=stream,
+        global_batch=global_batch,
+        drop_last=plan.drops_last,
+        topology=topology,
+        accumulate=accumulate,
+        pad_last=batching.pad_last,
+        sample_limit=limit,
+        drop_unit=unit,
+        skips=batching.skips,
+        rewinds=stream.endless and not plan.shuffled and not host.commits,
+        repeats_first_epoch=batching.repeats_first_epoch,
+    )
+
+
+def pace_of(schedule: Schedule, epoch: int, window: int) -> Pace:
+    """The pace from this epoch on, with `window` of the schedule's steps in each optimizer step."""
+    if window > 1:
+        size = schedule.global_batch
+        schedule = replace(schedule, global_batch=window * size, accumulate=window, drop_unit=size)
+    # A change in the data's size takes effect at the next epoch.
+    steps = schedule.steps_in(schedule.samples_left(Position(epoch + 1)))
+    unit = schedule.drop_unit or 0
+    limit = (schedule.sample_limit or 0) if unit else 0
+    return Pace(schedule.global_batch, steps, schedule.drop_last, unit, limit, schedule.rewinds)
+
+
+def at_pace(stream: Stream, pace: Pace, skips: Mapping[int, int]) -> Schedule:
+    """A schedule of whole optimizer steps, for one rank."""
+    return Schedule(
+        stream=stream,
+        global_batch=pace.global_batch,
+        drop_last=pace.drop_last,
+        sample_limit=pace.sample_limit or pace.steps_per_epoch * pace.global_batch,
+        drop_unit=pace.drop_unit or None,
+        skips=skips,
+        rewinds=pace.rewinds,
+    )
+
+
+def replayed_draws(stream: Stream, anchor: Anchor, step: int, skips: Mapping[int, int]) -> Draws:
+    """The draws of all ranks in a step, at the pace that the run has kept since its anchor."""
+    if step < anchor.position.step or not anchor.pace.global_batch:
+        raise HeadraceError(
+            f"Step {step} comes before step {anchor.position.step}, where the batch size, the data or the mix last "
+            "changed, or steps were skipped. Load a checkpoint from before that."
+        )
+    whole_number("step", step, least=0, most=MAX_COUNT // anchor.pace.global_batch)
+    schedule = at_pace(stream, anchor.pace, skips)
+    return schedule.whole_step(schedule.advance(anchor.position, step - anchor.position.step))
+
+
+def check_repeats(plan: Plan, schedule: Schedule, position: Position, *, may_evaluate: bool) -> None:
+    """With fewer batches than ranks in the last step, samples repeat. Training can bear that, and a metric can't."""
+    repeats = schedule.repeats_in(schedule.samples_left(position))
+    cause = f"{schedule.topology.world_size} ranks each need a last batch, so {repeats} sample(s)"
+    if repeats and may_evaluate and not plan.shuffled:
+        raise HeadraceError(
+            f"{cause} would count twice. Pass pad_last=True and use the batch's sample_mask, or pass drop_last=True."
+        )
+    if repeats and schedule.topology.rank == 0:
+        log.info("%s come twice in this epoch.", cause)
+
+
+def warn_if_lanes_are_few(plan: Plan, schedule: Schedule) -> None:
+    nodes = schedule.topology.world_size // schedule.topology.ranks_per_node
+    for source, track in zip(plan.catalog.sources, schedule.stream.tracks, strict=True):
+        shuffling = track.stretches[-1].shuffling
+        if shuffling and shuffling.by_units and source.unit_edges is not None and nodes > shuffling.lanes:
+            lanes = 1 << (nodes - 1).bit_length()
+            unit_bytes = math.ceil(1.01 * source.count * source.sample_bytes / (len(source.unit_edges) - 1))
+            warn(
+                f"{source.label} can only be read in large pieces, so it is shuffled in {shuffling.lanes} lanes, and "
+                f"{nodes} nodes will download it about {nodes / shuffling.lanes:.1f} times. To download it once, pass "
+                f"shuffle=Shuffle(lanes={lanes}, window=1, run_bytes={unit_bytes})."
+            )

@@ -1,0 +1,299 @@
+"""The session: the one owner of a loader's position.
+
+A host opens it with a description of itself, takes `batches()`, calls `commit()` after each optimizer step, and closes
+it. A plain loop is a host too, whose every batch is committed as it is handed out.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from headrace.arguments import whole_number
+from headrace.datasets.planning import Plan
+from headrace.errors import HeadraceError, log, warn
+from headrace.loading import scheduling
+from headrace.loading.hosts import Batching, Host
+from headrace.loading.making.supply import Supply
+from headrace.loading.resuming import fresh_state, resumed_state
+from headrace.loading.state import MAX_COUNT, Anchor, State
+from headrace.loading.state_checks import check_fit, checked_state
+from headrace.order.schedule import Position, Schedule, Ticket
+from headrace.order.streams import Draws, Stream
+from headrace.topology import Topology
+
+Batches = Generator[tuple[Ticket, Any], None, None]
+Make = Callable[["Session", Position], Batches]
+"""Makes this rank's batches from a position to the end of its epoch."""
+Item = TypeVar("Item")
+
+
+class Session:
+    stream: Stream
+    _position: Position
+    _anchor: Anchor
+    _merged: int
+
+    def __init__(self, plan: Plan, batching: Batching) -> None:
+        self.plan, self.batching, self.host, self.supply = plan, batching, Host(), Supply()
+        self._schedule: tuple[tuple[Any, ...], Schedule] | None = None
+        self._changes = 0
+        """Counts the events that make the batches on their way out of date."""
+        self._loaded = self.has_trained = False
+        self._placed: tuple[Position, Anchor] | None = None
+        """Where a resume or a skip has put us, until a pass has used that up."""
+        self._looked = False
+        self._open_epoch: int | None = None
+        self._passes: list[object] = []
+        self._adopt(fresh_state(plan))
+        scheduling.schedule_for(plan, self.stream, batching, self.host, plan.preferences.topology or Topology())
+
+    @property
+    def position(self) -> Position:
+        return self._position
+
+    @property
+    def state(self) -> State:
+        return replace(self._state, position=self._position, anchor=self._anchor, merged=self._merged)
+
+    @property
+    def schedule(self) -> Schedule:
+        """It has the planned steps. Those are optimizer steps, unless the host's accumulation has changed."""
+        # Detected anew each time, so that asking before the processes are launched does no harm.
+        topology = self.plan.preferences.topology or self.host.topology or Topology.detect()
+        batching = replace(self.batching, skips={}) if self._merges else self.batching
+        host = replace(self.host, window=None)
+        inputs = (self.plan, self.stream, batching, host, topology)
+        if self._schedule is None or self._schedule[0] != inputs:
+            self._schedule = inputs, scheduling.schedule_for(*inputs)
+        return self._schedule[1]
+
+    @property
+    def batch_size(self) -> int:
+        return self.batching.batch_size or self.schedule.batch_size
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether a resume or a skip has chosen where the next pass starts."""
+        return self._placed is not None
+
+    def __len__(self) -> int:
+        return replace(self.schedule, drop_unit=None).batches_in(self.plan.catalog.size)
+
+    def open(self, host: Host) -> None:
+        """Serve this host from now on."""
+        if host.seed not in (None, self.plan.seed) and self.plan.preferences.seed is None and not self._loaded:
+            self.plan = replace(self.plan, default_seed=host.seed)
+            self._adopt(replace(self.state, seed=self.plan.seed))
+        self._changes += host != self.host
+        self.host, self.has_trained = host, self.has_trained or host.commits
+
+    def batches(self, make: Make, after: Ticket | None = None) -> Batches:
+        """From the position, or from the batch that follows `after`, to the end of the epoch. Nothing moves."""
+        if after and after.after:
+            return make(self, after.after)
+        return make(self, self._position._replace(step=self._position.step + self._merged))
+
+    def commit(self, ticket: Ticket) -> None:
+        """The step that ends with this batch has been taken."""
+        assert ticket.after is not None
+        before, after = self._position, ticket.after
+        window = 1 if self.host.window is None else after.step - self._merged - before.step
+        if window > 1 or self._merges:
+            self._commit_merged(after, window)
+            return
+        self._position = after
+        if after.skipped:
+            self._log_skip(0)
+            self._anchor = Anchor(after, self._anchor.pace)
+
+    def close(self) -> None:
+        """The host is done. Its workers stop, and the loader is a plain one again."""
+        self.supply.close()
+        self.open(Host())
+
+    def settle(self) -> Position:
+        """Get ready to take steps under the present host, and return the position of the first."""
+        schedule, old = self.schedule, self._anchor.pace
+        window = self.host.window or 1
+        pace = scheduling.pace_of(schedule, self._position.epoch, window)
+        if self._merged and window == 1 and self.host.commits and old.drop_unit == schedule.global_batch:
+            pace = old  # The host may not know its window yet. The next step will show it.
+        if self._placed and old.global_batch not in (0, pace.global_batch) and not self._merges:
+            warn(
+                f"The global batch changes from {old.global_batch} to {pace.global_batch} samples at step "
+                f"{self._position.step}. No sample is repeated, but steps differ from the earlier run's. To keep them, "
+                f"pass global_batch_size={old.global_batch}."
+            )
+        before = self._position
+        paced = scheduling.at_pace(self.stream, pace, self.batching.skips) if self._merges else schedule
+        self._position = paced.settle(before)
+        if self._position != before or pace != old:
+            self._log_skip(before.skipped)
+            self._anchor = Anchor(self._position, pace)
+            self._placed = self._placed and (self._position, self._anchor)
+        return self._position
+
+    def rest_of_epoch(self, start_pass: Callable[[], Generator[Item, None, None]]) -> Generator[Item, None, None]:
+        """What `start_pass` gives. It starts again after a skip, a load or a new host, within the epoch."""
+        epoch = self.settle().epoch
+        scheduling.check_repeats(self.plan, self.schedule, self._position, may_evaluate=not self.host.commits)
+        scheduling.warn_if_lanes_are_few(self.plan, self.schedule)
+        while True:
+            changes = self._changes
+            with closing(start_pass()) as items:
+                for item in items:
+                    yield item
+                    if changes != self._changes:
+                        break
+            if changes == self._changes or self._position.epoch != epoch or self.settle().epoch != epoch:
+                return
+
+    def loop(self, make: Make) -> Iterator[Any]:
+        """One pass of a plain loop. Nothing is read or moved before the first batch is asked for."""
+        if self.host.commits:
+            with closing(make(self, self._position._replace(offset=0))) as batches:
+                yield from (batch for _, batch in batches)
+            return
+        before = self._position, self._anchor, self._open_epoch
+        self._begin_pass()
+        this, changes, anchor, count = object(), self._changes, self._anchor, 0
+        self._passes.append(this)
+        try:
+            with closing(self.rest_of_epoch(lambda: self.batches(make))) as batches:
+                for count, (ticket, batch) in enumerate(batches, 1):
+                    if count == 1:
+                        epoch = self._position.epoch
+                    else:
+                        self._placed = None
+                    if self._open_epoch != epoch and count > 1:  # Another pass has moved the position meanwhile.
+                        self._anchor = anchor
+                    self._open_epoch = epoch
+                    if ticket.after:
+                        self.commit(ticket)
+                    anchor = self._anchor
+                    yield batch
+            if changes == self._changes:
+                self._placed = None
+        except GeneratorExit:
+            if count == 1 and self._passes[0] is not this and self._open_epoch == epoch:
+                self._position, self._anchor, self._open_epoch = before  # It was a look from inside another pass.
+            raise
+        finally:
+            self._passes.remove(this)
+
+    def begin_run(self, epoch: int, step: int) -> None:
+        """A host starts here with no checkpoint. So does the data, unless the user has placed it."""
+        if self._placed:
+            self._position, self._anchor = self._placed
+        else:
+            self.move_to(Position(epoch=epoch, step=step))
+        self._placed = self._open_epoch = None
+
+    def end_epoch(self, *, after_part_of_a_step: bool = False) -> None:
+        """The host wants no more of this epoch. It may have stepped its optimizer on the batches that it had."""
+        epoch = self._position.epoch
+        if after_part_of_a_step:
+            self._position = self.schedule.advance(self._position, 1)
+        if self._position.epoch == epoch:
+            drawn = 0 if self.schedule.rewinds else self._position.drawn
+            self._position = self._position._replace(epoch=epoch + 1, offset=0, drawn=drawn)
+            self._anchor = Anchor(self._position, self._anchor.pace)
+
+    def move_to(self, position: Position) -> None:
+        """Go somewhere that taking steps would not lead."""
+        self._position, self._anchor = position, Anchor(position, self._anchor.pace)
+        self._place()
+
+    def skip(self, steps: int) -> None:
+        self._refuse_under_host("skip()", "Use StreamingDataModule(skip_steps={at_step: n}), which survives restarts.")
+        steps = whole_number("steps", steps, least=0)
+        if steps:
+            schedule = self.schedule
+            whole_number("steps", steps, most=MAX_COUNT // 2 // schedule.global_batch)
+            self.move_to(schedule.jump(schedule.settle(self._position), steps))
+
+    def load_state_dict(self, state: Any) -> None:
+        self._refuse_under_host("load_state_dict()", "Pass ckpt_path= to fit().")
+        self.load(checked_state(state))
+
+    def load(self, saved: State) -> None:
+        """Go on from a state. If no seed or shuffle was given, keep the state's."""
+        if saved == self.state:  # Its workers can stay.
+            self._loaded = True
+            self._place()
+            return
+        plan = replace(self.plan, default_seed=saved.seed)
+        if plan.preferences.shuffle is None and any(each.track.stretches[-1].shuffling for each in saved.mix.sources):
+            plan = replace(plan, asked=replace(plan.asked, shuffle=True))
+        resumed = resumed_state(saved, plan)
+        check_fit(resumed, plan.catalog)
+        self.plan, self._loaded = plan, True
+        self._adopt(resumed)
+        self._place()
+
+    def count_steps_from(self, step: int) -> None:
+        """The state has counted planned steps. The optimizer has taken only this many."""
+        if step < self._position.step:
+            self._merged += self._position.step - step
+            self.move_to(self._position._replace(step=step))
+
+    def draws_at(self, step: int) -> Draws:
+        """The draws of all ranks in a past or future step."""
+        step = whole_number("step", step, least=0)
+        sized = self.batching.batch_size or self.batching.global_batch_size
+        skips = {at: steps for at, steps in self.batching.skips.items() if at >= self._position.step}
+        is_planned = not self._anchor.pace.global_batch or (sized and step >= self._position.step and not self._merges)
+        if is_planned and step >= self._position.step:
+            whole_number("step", step, least=0, most=MAX_COUNT // self.schedule.global_batch)
+            return self.schedule.whole_step(self.schedule.advance(self._position, step - self._position.step))
+        return scheduling.replayed_draws(self.stream, self._anchor, step, skips)
+
+    def for_evaluation(self) -> "Session":
+        """A session that gives every sample each time, whatever this one is doing."""
+        keeps_all = self.plan.preferences.drop_last is None
+        plan = replace(self.plan, asked=replace(self.plan.asked, drop_last=False)) if keeps_all else self.plan
+        return Session(plan, replace(self.batching, skips={}, repeats_first_epoch=True))
+
+    @property
+    def _merges(self) -> bool:
+        """Whether planned steps are merged into optimizer steps. Standing skips can't be planned ahead then."""
+        return bool(self._merged) or (self.host.window or 1) > 1
+
+    def _commit_merged(self, after: Position, window: int) -> None:
+        before, schedule = self._position, self.schedule
+        size, planned = window * schedule.global_batch, self._anchor.pace.global_batch
+        if size > planned or (size < planned and after.epoch == before.epoch):
+            self._anchor = Anchor(before, scheduling.pace_of(schedule, before.epoch, window))
+        self._merged += window - 1
+        self._position = after._replace(step=after.step - self._merged)
+        if schedule.skips or self._position.step in self.batching.skips:
+            self._changes += 1
+            self.settle()
+
+    def _begin_pass(self) -> None:
+        """Each pass is a whole epoch, except the first after a resume or a skip. One look doesn't use that up."""
+        if self._placed:
+            self._position, self._anchor = self._placed
+            self._placed, self._looked = None if self._looked else self._placed, True
+        elif self.batching.repeats_first_epoch:
+            self._position, self._anchor = Position(), Anchor()
+        elif self._position.offset or self._open_epoch == self._position.epoch:
+            self.end_epoch()
+
+    def _place(self) -> None:
+        self._placed, self._looked = (self._position, self._anchor), False
+        self._changes += 1
+
+    def _adopt(self, state: State) -> None:
+        self._state, self._position, self._anchor, self._merged = state, state.position, state.anchor, state.merged
+        self.stream = self.plan.stream([entry.track for entry in state.mix.sources], state.mix.stage)
+
+    def _refuse_under_host(self, call: str, instead: str) -> None:
+        if self.host.commits:
+            raise HeadraceError(f"{call} can't be used while a Trainer is reading from this loader. {instead}")
+
+    def _log_skip(self, skipped_before: int) -> None:
+        steps = self._position.skipped - skipped_before
+        if steps > 0 and self.schedule.topology.rank == 0:
+            log.info("Skipped the samples of %d steps at step %d.", steps, self._position.step)

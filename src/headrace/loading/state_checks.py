@@ -1,0 +1,91 @@
+"""Refuses a state that no run could have saved, before it can hang one or send it astray."""
+
+from itertools import accumulate
+from typing import Any, get_args
+
+from headrace.datasets.sources import Catalog, Kind
+from headrace.errors import HeadraceError, brief
+from headrace.loading.state import MAX_COUNT, SavedSource, State
+from headrace.order.shuffle import MAX_LANES
+
+_FLAGS = ("drop_last", "rewinds", "by_units")
+
+
+def checked_state(saved: Any) -> State:
+    """The state in what `state_dict()` returned, or in a Trainer's whole checkpoint."""
+    state = State.from_dict(saved)
+    position, (anchor, pace), mix = state.position, state.anchor, state.mix
+    _require("seed", state.seed, type(state.seed) is int and state.seed >= 0)
+    _require("kind", mix.kind, mix.kind in get_args(Kind))
+    _in_range(0, MAX_COUNT, **position._asdict(), merged=state.merged, stage=mix.stage)
+    _in_range(0, MAX_COUNT, **{f"anchor's {key}": value for key, value in (anchor._asdict() | pace._asdict()).items()})
+    _in_range(1, MAX_COUNT, epoch_size=mix.epoch_size, **{"count of sources": len(mix.sources)})
+    for source in mix.sources:
+        _check_source(source)
+    _require("anchor", anchor, anchor.step <= position.step and anchor.epoch <= position.epoch)
+    fits = not pace.drop_last or (pace.drop_unit or pace.global_batch) <= mix.epoch_size
+    _require("anchor", pace, not pace.global_batch or (pace.steps_per_epoch > 0 and fits))
+    if mix.kind == "concatenated":
+        _require("offset", position.offset, position.offset < _epoch_size(state, position.epoch))
+        for epoch in (anchor.epoch, position.epoch + 1):
+            _epoch_size(state, epoch)
+    else:
+        _in_range(1, 1 << 46, **{"sum of weights": sum(source.track.weight for source in mix.sources)})
+        for stretch in (each for source in mix.sources if source.track.weight for each in source.track.stretches):
+            _in_range(1, stretch.size, run=stretch.shuffling.run if stretch.shuffling else 1)
+    return state
+
+
+def check_fit(state: State, catalog: Catalog) -> None:
+    """The state must name no sample or unit that the data lacks."""
+    for entry, source in zip(state.mix.sources, catalog.sources, strict=False):
+        for stretch in entry.track.stretches:
+            _require(f"size of {entry.label}", stretch.size, stretch.size <= source.count)
+            if stretch.shuffling and stretch.shuffling.by_units and state.mix.kind != "concatenated":
+                _require(f"shuffle of {entry.label}", stretch.shuffling, source.unit_edges is not None)
+
+
+def _check_source(source: SavedSource) -> None:
+    track = source.track
+    texts = {"name": "" if source.name is None else source.name, "fingerprint": source.fingerprint, "form": source.form}
+    texts["contents"] = "" if source.contents is None else source.contents
+    for name, text in (texts | (source.pin._asdict() if source.pin else {})).items():
+        _require(name, text, isinstance(text, str))
+    draws = (track.drawn,) if isinstance(track.drawn, int) else track.drawn
+    _in_range(0, (1 << 64) - 1, key=track.key)
+    _in_range(0, MAX_COUNT, segments=source.segments, weight=track.weight, drawn=max(draws), draws=min(draws))
+    _in_range(1, MAX_COUNT, removed_at=1 if track.removed_at is None else track.removed_at)
+    _require("stretches", track.stretches, len(track.stretches) > 0)
+    for first_pass, start, size, shuffling in track.stretches:
+        _in_range(0, MAX_COUNT, first_pass=first_pass, start=start)
+        _in_range(1, MAX_COUNT, size=size)
+        if shuffling is not None:
+            _require("shuffle", shuffling, isinstance(shuffling, tuple))
+            _in_range(1, MAX_LANES, lanes=shuffling.lanes)
+            _in_range(1, MAX_COUNT, run=shuffling.run)
+            _in_range(1, MAX_COUNT // shuffling.run, window=shuffling.window)
+            _in_range(0, 1, by_units=shuffling.by_units)
+
+
+def _epoch_size(state: State, epoch: int) -> int:
+    """Of a concatenation, whose sources must lie end to end."""
+    tracks = [source.track for source in state.mix.sources]
+    tracks = [each for each in tracks if each.removed_at is None or each.stretches[0].first_pass == epoch]
+    stretches = sorted(filter(None, (each.stretch_for(epoch) for each in tracks)), key=lambda each: each.start)
+    edges = [0, *accumulate(each.size for each in stretches)]
+    _require("stretches", stretches, bool(stretches) and [each.start for each in stretches] == edges[:-1])
+    _in_range(1, edges[-1], run=stretches[0].shuffling.run if stretches[0].shuffling else 1)
+    return edges[-1]
+
+
+def _in_range(least: int, most: int, **values: Any) -> None:
+    for name, value in values.items():
+        is_number = type(value) is int or (type(value) is bool and name.endswith(_FLAGS))
+        _require(name, value, is_number and least <= value <= most)
+
+
+def _require(name: str, value: Any, is_valid: bool) -> None:
+    if not is_valid:
+        raise HeadraceError(
+            f"The loader's state is damaged: its {name} can't be {brief(value)}. Use another checkpoint."
+        )

@@ -1,0 +1,27 @@
+"""A loader's batches by number, for jobs that must see every sample once, whatever the rank."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from headrace.datasets.sources import Preferences
+from headrace.loading.loader import StreamingDataLoader
+from headrace.loading.making.supply import make_batch
+
+
+class BatchesInStoredOrder:
+    def __init__(self, loader: StreamingDataLoader) -> None:
+        plan, batching = loader.session.plan, loader.session.batching
+        self._plan = replace(plan, asked=Preferences(shuffle=False, drop_last=False).over(plan.asked))
+        self._stream = self._plan.stream(self._plan.fresh_tracks())
+        self._collate_fn, self._masks = loader.collate_fn, batching.pad_last
+        self._size = batching.batch_size or batching.global_batch_size or 1
+
+    def __len__(self) -> int:
+        return -(-self._plan.catalog.size // self._size)
+
+    def __getitem__(self, number: int) -> Any:
+        catalog = self._plan.catalog
+        draws = self._stream.draws(0, np.arange(number * self._size, min((number + 1) * self._size, catalog.size)))
+        return make_batch(catalog, self._stream, draws, number, self._collate_fn, masks=self._masks)

@@ -1,0 +1,74 @@
+"""All of headrace that a Trainer imports while the program does not use it.
+
+Lightning gives every Trainer a `Standby` callback, through an entry point. It changes nothing. When the program first
+makes a loader, or resumes a checkpoint that has a position, it hands the Trainer over to the real callback.
+"""
+
+import sys
+import weakref
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+CHECKPOINT_KEY = "headrace"
+"""Where a Trainer's checkpoint keeps the states of its training loaders."""
+
+_HOMES = {"lightning.pytorch": "headrace.lightning", "pytorch_lightning": "headrace.lightning.standalone"}
+_waiting: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+
+
+def for_lightning() -> Any:
+    return _standby("lightning.pytorch")
+
+
+def for_pytorch_lightning() -> Any:
+    return _standby("pytorch_lightning")
+
+
+def wake() -> None:
+    """A loader has been made, perhaps inside `train_dataloader()`."""
+    for trainer in list(_waiting):
+        _hand_over(trainer)
+
+
+def _hand_over(trainer: Any) -> Any:
+    """The real callback, if it was not there yet."""
+    package = _waiting.pop(trainer, None)
+    if package is None:
+        return None
+    (callback,) = import_module(_HOMES[package]).callbacks()
+    if any(isinstance(each, type(callback)) for each in trainer.callbacks):
+        return None
+    trainer.callbacks = [callback, *trainer.callbacks]
+    callback.setup(trainer, trainer.lightning_module, trainer.state.fn)
+    return callback
+
+
+def _standby(package: str) -> Any:
+    return _standby_class(package)()
+
+
+@cache
+def _standby_class(package: str) -> type:
+    class Standby(import_module(package).Callback):  # type: ignore[misc]
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _standby, (package,)
+
+        def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+            _waiting[trainer] = package
+            if "headrace.datasets" in sys.modules:
+                _hand_over(trainer)
+
+        def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+            callback = _hand_over(trainer) if CHECKPOINT_KEY in checkpoint else None
+            if callback:
+                callback.on_load_checkpoint(trainer, pl_module, checkpoint)
+
+        def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+            _waiting.pop(trainer, None)
+
+        def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+            _waiting.pop(trainer, None)
+
+    Standby.__qualname__ = "Standby"
+    return Standby
