@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -69,6 +70,27 @@ def test_whatever_the_loop_keeps_stays_right(keep):
     kept = [keep(batch) for batch in rows(3 * MOST_SLOTS_LENT)]
     gc.collect()
     assert [np.unique(np.asarray(each)).tolist() for each in kept] == [[index] for index in range(len(kept))]
+
+
+@pytest.mark.parametrize("collate", [default_collate, PadCollate()])
+def test_a_worker_collates_straight_into_the_slot(collate):
+    def collate_and_look(samples):
+        batch = collate(samples)
+        return batch, slot_of(batch), batch.data_ptr() % 4096
+
+    ((batch, slot, place),) = rows(1, collate_fn=collate_and_look)
+    assert slot is not None
+    assert (slot_of(batch), batch.data_ptr() % 4096) == (slot, place)
+
+
+def test_a_dropped_loader_stops_its_workers_after_a_slow_batch():
+    loader = StreamingDataLoader(
+        Computed(1, lambda _: time.sleep(0.7) or os.getpid()), 1, num_workers=1, persistent_workers=True
+    )
+    (worker,) = loader
+    del loader
+    gc.collect()
+    assert not psutil.pid_exists(worker.item())
 
 
 def test_a_loop_that_keeps_batches_gets_copies_until_it_lets_go():

@@ -41,7 +41,8 @@ class SampleMaker:
     def __init__(self, catalog: Catalog, stream: Stream, *, takes_ready_batches: bool = False) -> None:
         """`takes_ready_batches`: whether `__getitems__` may give something other than a list of samples."""
         self.catalog = catalog
-        self._sample_bytes = {each: each.sample_bytes for each in catalog.sources if isinstance(each, StoredSource)}
+        stored = [each for each in catalog.sources if isinstance(each, StoredSource)]
+        self._sample_bytes: dict[Source, float] = {each: each.sample_bytes for each in stored}
         self.largest_bytes = max([1, *self._sample_bytes.values()])
         self._batched = {
             each for each in catalog.sources if isinstance(each, IndexedSource) and _has_getitems(each.dataset)

@@ -49,14 +49,16 @@ class _Watchdog:
     def _make_rounds(self) -> None:
         while True:
             time.sleep(_ROUND_SECONDS)
-            for wait in self._waits.copy():
-                waited = time.monotonic() - wait.began
-                if waited > wait.report_after:
-                    wait.report_after = 4 * waited  # A reminder now and then, and no flood.
-                    details = wait.worker_reports() if wait.worker_reports else [stack_of(wait.thread)]
-                    log.warning(
-                        "\n".join([f"Still waiting for {wait.what} after {waited:.0f} s.", *meter.activity(), *details])
-                    )
+            self._report_overdue()  # A variable in this frame would keep a dropped loader's workers alive.
+
+    def _report_overdue(self) -> None:
+        for wait in self._waits.copy():
+            waited = time.monotonic() - wait.began
+            if waited > wait.report_after:
+                wait.report_after = 4 * waited  # A reminder now and then, and no flood.
+                details = wait.worker_reports() if wait.worker_reports else [stack_of(wait.thread)]
+                lines = [f"Still waiting for {wait.what} after {waited:.0f} s.", *meter.activity(), *details]
+                log.warning("\n".join(lines))
 
 
 watchdog = _Watchdog()
