@@ -46,7 +46,9 @@ class _StoredSamples:
     """The samples of a `StreamingDataset`, read a batch at a time."""
 
     def __init__(self, dataset: Any) -> None:
-        self._source = dataset._headrace_catalog().sources[0]
+        from headrace.datasets.base import catalog_of
+
+        self._source = catalog_of(dataset).sources[0]
         self._ahead: dict[int, Any] = {}
 
     def __len__(self) -> int:
