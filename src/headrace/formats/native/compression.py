@@ -39,12 +39,12 @@ class Codec:
         return [each.compress(frame) + each.flush() for each, frame in zip(compressors, frames, strict=True)]
 
 
-class _PerThread(threading.local):
+class _ThreadCodecs(threading.local):
     def __init__(self) -> None:
         self.zstd = zstandard.ZstdDecompressor()
 
 
-_per_thread = _PerThread()
+_per_thread = _ThreadCodecs()
 
 
 def decompress(codec: str, stored: memoryview, size: int) -> bytes | None:

@@ -103,7 +103,7 @@ class Layout:
             return _Part(name, self._parts - 1)
         first_dimension = len(self._codes)
         self._codes += "I" * shape[2]
-        return _Array(name, shape[1], self._parts - 1, range(first_dimension, len(self._codes)))
+        return _ArrayNode(name, shape[1], self._parts - 1, range(first_dimension, len(self._codes)))
 
 
 @lru_cache(maxsize=4096)
@@ -191,7 +191,7 @@ class _Part(_Node):
         return Unstacked([decode(buffer[start:stop]) for start, stop in spans])
 
 
-class _Array(_Node):
+class _ArrayNode(_Node):
     """A NumPy array, a NumPy scalar or a tensor."""
 
     def __init__(self, kind: str, dtype: str, part: int, dimensions: range) -> None:
