@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.datasets.mixtures import CombinedStreamingDataset, ParallelStreamingDataset
-    from headrace.datasets.streaming import StreamingDataset, train_test_split
+    from headrace.datasets.splits import train_test_split
+    from headrace.datasets.streaming import StreamingDataset
     from headrace.datasets.tokens import TokensLoader
     from headrace.errors import HeadraceError
     from headrace.lightning import DataMonitor, StreamingDataModule
@@ -42,7 +43,7 @@ _HOMES = {
     "map": "prepare.map",
     "merge_datasets": "prepare.merge",
     "optimize": "prepare.optimize",
-    "train_test_split": "datasets.streaming",
+    "train_test_split": "datasets.splits",
     "walk": "compat.litdata.names",  # Only for LitData's scripts, so not in __all__.
 }
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from headrace.arguments import byte_size, one_of, whole_number
+from headrace.arguments import byte_size, one_of
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.compat.litdata.names import transform_attribute
 from headrace.datasets.base import CatalogDataset
@@ -89,7 +89,7 @@ class StreamingDataset(CatalogDataset):
             checked_preferences(shuffle, seed, drop_last, topology),
             as_functions("transform", transform),
         )
-        fraction = _fraction("subsample", subsample, _MAX_SUBSAMPLE)
+        fraction = checked_fraction("subsample", subsample, _MAX_SUBSAMPLE)
         options = ReadOptions(
             allow_pickle=allow_pickle,
             cache_dir=None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir)),
@@ -111,7 +111,7 @@ class StreamingDataset(CatalogDataset):
         view = views.subsample(views.Whole([segment.count for segment in reader.segments]), fraction)
         self._headrace_source = StoredSource(
             reader=reader,
-            view=_not_empty(view, f"subsample={subsample}", reader),
+            view=not_empty(view, f"subsample={subsample}", reader),
             block_size=block_size,
             columns=chosen,
             transforms=transforms,
@@ -161,38 +161,7 @@ class StreamingDataset(CatalogDataset):
         return Catalog(sources=[source], preferences=source.preferences)
 
 
-@with_litdata_arguments
-def train_test_split(dataset: AnyDataset, splits: Sequence[float], *, seed: int = 42) -> list[AnyDataset]:
-    """Disjoint views with these fractions of the dataset, each drawn from all over it.
-
-    Nothing is rewritten, and no sample changes sides when the dataset is appended to.
-    """
-    if not isinstance(dataset, StreamingDataset):
-        raise HeadraceError(
-            f"train_test_split takes a StreamingDataset, not a {type(dataset).__name__}. "
-            "To split a mixture, split each source and mix the parts."
-        )
-    if not isinstance(splits, list | tuple) or not splits:
-        raise HeadraceError(f"splits must be a list of fractions, such as [0.9, 0.1], but is {brief(splits)}.")
-    fractions = [_fraction("Each split", each, 1) for each in splits]
-    if float(total := sum(fractions)) > 1 + 1e-9:
-        raise HeadraceError(f"The splits add up to {float(total):g}, but may add up to 1 at most.")
-    if abs(float(total) - 1) <= 1e-9:  # As with three times 1 / 3: no sample should fall between the floats.
-        fractions[-1] += 1 - total
-    source = dataset._headrace_source
-    if len(source.view.ascending_ranges()) > 1:
-        raise HeadraceError(
-            "This dataset repeats samples (subsample is above 1), so its splits would overlap. "
-            "Split the plain dataset, and give the training part more weight or more epochs."
-        )
-    parts = views.split(source.view, fractions, whole_number("seed", seed, least=0))
-    return [
-        dataset._with_view(_not_empty(view, f"A split of {float(fraction):g}", source.reader), source.name)
-        for view, fraction in zip(parts, fractions, strict=True)
-    ]
-
-
-def _fraction(name: str, value: Any, most: int) -> Fraction:
+def checked_fraction(name: str, value: Any, most: int) -> Fraction:
     number: float = float(value) if isinstance(value, Real) and not isinstance(value, bool) else 0
     if not 0 < number <= most:
         raise HeadraceError(f"{name} must be a number above 0 and at most {most:,}, but is {brief(value)}.")
@@ -200,7 +169,7 @@ def _fraction(name: str, value: Any, most: int) -> Fraction:
     return Fraction(f"{number:.12g}")
 
 
-def _not_empty(view: views.View, what: str, reader: Reader) -> views.View:
+def not_empty(view: views.View, what: str, reader: Reader) -> views.View:
     if not len(view):
         raise HeadraceError(f"{what} leaves none of the {len(reader):,} samples of {reader.url}. Use a larger part.")
     return view

@@ -18,7 +18,8 @@ from headrace.datasets.base import catalog_of
 from headrace.datasets.mixtures import CombinedStreamingDataset, checked_weights
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog
-from headrace.datasets.streaming import StreamingDataset, train_test_split
+from headrace.datasets.splits import train_test_split
+from headrace.datasets.streaming import StreamingDataset
 from headrace.datasets.tokens import TokensLoader
 from headrace.datasets.transforms import Function, Transform, as_functions
 from headrace.errors import HeadraceError, brief
