@@ -78,8 +78,9 @@ def __getattr__(name: str) -> Any:
         return import_module("headrace.errors").HeadraceError
     import_module("headrace.system")  # On Windows it says why nothing else would load.
     value = getattr(import_module(f"headrace.{_HOMES[name]}"), name)
+    globals()[name] = value
     if "torch.serialization" in sys.modules:
-        import_module("headrace.loading.stored_names").allow_in_checkpoints()
+        import_module("headrace.stored_names").allow_in_checkpoints()
     return value
 
 

@@ -1,5 +1,6 @@
 """How headrace speaks to its user: one error type, one warning type, one logger."""
 
+import inspect
 import logging
 import reprlib
 import sys
@@ -34,7 +35,7 @@ class HeadraceWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn, pointing at the nearest caller outside this package."""
     package = str(Path(__file__).parent)
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1

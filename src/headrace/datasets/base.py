@@ -3,11 +3,13 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from headrace import stored_names
 from headrace.arguments import whole_number
 from headrace.compat.litdata.names import missing_attribute
 from headrace.compat.torch import calling_loader_drops_last
@@ -24,6 +26,9 @@ _SAMPLES_READ_AT_ONCE = 256
 _BYTES_READ_AT_ONCE = 4 << 20
 _MAX_EPOCH = 1 << 48
 
+if not TYPE_CHECKING:
+    __getattr__ = partial(stored_names.class_from_release, __name__)  # Every dataset's pickle of release 0.1 asks.
+
 
 class CatalogDataset(IterableDataset[Any]):
     """Everything of ours is kept in attributes that start with `_headrace`. All other names are the subclass's."""
@@ -33,6 +38,12 @@ class CatalogDataset(IterableDataset[Any]):
 
     if not TYPE_CHECKING:
         __getattr__ = missing_attribute
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self._headrace_shared, stored_names.Remnant):
+            self._headrace_shared = SharedWithWorkers()
+            stored_names.mend_dataset(vars(self))
 
     @abstractmethod
     def _headrace_catalog(self) -> Catalog: ...

@@ -23,6 +23,11 @@ class Resumable:
     hosted_batches: Iterator[Any] | None = None
     """On a host's own copy: what iterating gives."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_cursor" in state and type(self) is not _FromFirstRelease:
+            self.__class__ = _FromFirstRelease
+
     def start_session(self, session: Session) -> None:
         self.session, self.guard = session, StateGuard(session)
         standby.wake()
@@ -48,6 +53,17 @@ class Resumable:
     def skip(self, steps: int) -> None:
         """Jump over the samples of the next `steps` steps, without reading them."""
         self.session.skip(steps)
+
+
+class _FromFirstRelease(Resumable):
+    """What a loader becomes if release 0.1 has pickled it, as a model's hyperparameter."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("session", "guard"):
+            raise AttributeError(name)
+        raise HeadraceError(
+            "This loader was pickled by headrace 0.1. Make a new one, and pass it to load_from_checkpoint() by name."
+        )
 
 
 class _Pass(Iterator[Any]):
