@@ -19,7 +19,7 @@ TESTED_TORCH = "torch==2.13.0"
 LITDATA = ("litdata==0.2.76", "obstore", "tifffile", "zstd")
 MOSAIC = ("mosaicml-streaming==0.13.0", "catalogue", "python-snappy")
 OLDEST_PYTHON = "3.10"
-TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100")
+TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "psutil>=5.9")
 # Importing torch_xla, or making any Trainer beside it, would otherwise ask a cloud's metadata server.
 XLA_ON_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v4-8"}
 # uv installs no bytecode, and tests that start interpreters should not each compile torch anew.
@@ -28,7 +28,9 @@ LOWER_BOUND_TESTS = (
     "tests/making/test_beside_torch.py",
     "tests/making/test_private_names.py",
     "tests/lightning/test_resume.py",
+    "tests/lightning/test_any_hook.py",
     "tests/lightning/test_evaluation.py",
+    "tests/compat/test_lightning.py",
     "tests/topology/test_detection.py",
     "tests/topology/test_fabric.py",
     "tests/topology/test_plain_loader.py",
@@ -137,7 +139,7 @@ def benchmark(session):
 def xla(session):
     """Trainer and Fabric through XLAStrategy, on two CPU replicas."""
     session.install("torch==2.9.0", "torch_xla==2.9.0", "-e", ".[cli,images,xla]", *TEST_TOOLS)
-    session.run("pytest", *(session.posargs or ["tests/xla"]), env=XLA_ON_CPU | KEEP_BYTECODE)
+    session.run("pytest", *(session.posargs or ["tests/xla", "tests/compat/test_lightning.py"]), env=XLA_ON_CPU | KEEP_BYTECODE)
 
 
 @nox.session(python=False)

@@ -70,8 +70,12 @@ class Remnant:
 def mend_dataset(attributes: dict[str, Any]) -> None:
     """Give a dataset of release 0.1 readers that work. Nothing is read until it is used."""
     mixture = attributes.get("_headrace_mixture")
-    for source in mixture.sources if mixture else [attributes["_headrace_source"]]:
+    for source in [mixture, *mixture.sources] if mixture else [attributes["_headrace_source"]]:
         stored = vars(source)
+        if "steps" in stored:
+            stored["transforms"] = stored.pop("steps")
+            for transform in (each for each in source.transforms if type(each).__name__ == "_OnField"):
+                vars(transform).setdefault("_function", vars(transform)["_step"])
         if "reader" in stored and not isinstance(stored["reader"], _Reopened):
             boundaries = bool(vars(stored["reader"]).get("_boundaries"))
             stored["reader"] = _Reopened(vars(stored["reader"])["url"], source.block_size, source.columns, boundaries)

@@ -71,7 +71,8 @@ def main(folder):
     parquet.write_table(table({"id": [1, -2, 3]}), folder / "rows.parquet")
     save_with(values(), folder / "values.ckpt")
     data = datasets()
-    others = [headrace.StreamingDataLoader(data[0]), headrace.StreamingSampler(9), headrace.StreamingDataModule(data[1])]
+    others = [headrace.StreamingDataLoader(data[0]), headrace.StreamingSampler(9)]
+    others.append(headrace.StreamingDataModule(data[1]))
     save_with([*data, headrace.StreamingDataset(f"{HERE}/v1/types")], folder / "datasets.ckpt")
     save_with(others, folder / "loaders.ckpt")
     expected = {}

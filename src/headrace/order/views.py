@@ -29,6 +29,11 @@ class View(ABC):
         self.counts: Ints = np.array(counts, np.int64)
         self._edges = np.concatenate([[0], self.counts.cumsum()])
 
+    @property
+    def edges(self) -> Ints:
+        """Where each segment starts, and then the length."""
+        return self._edges
+
     def __len__(self) -> int:
         return int(self._edges[-1])
 
@@ -76,7 +81,7 @@ class _Derived(View):
         self.description = f"{parent.description} {description}".lstrip()
 
     def ids(self, indices: Ints) -> Ints:
-        return self._parent.ids(self._in_parent(indices))
+        return self._parent.ids(self.in_parent(indices))
 
     def ascending_ranges(self) -> list[tuple[int, int]]:
         turns = np.array([start for start, _ in self._parent.ascending_ranges()[1:]], np.int64)
@@ -86,7 +91,7 @@ class _Derived(View):
         """Where the view first reaches each of these places of its parent."""
 
         def at(index: int) -> int:
-            return int(self._in_parent(np.array([index]))[0])
+            return int(self.in_parent(np.array([index]))[0])
 
         own = _ranges(self._own_turns(), len(self))
         return [bisect_left(range(len(self)), turn, *span, key=at) for turn in parent_indices.tolist() for span in own]
@@ -95,16 +100,16 @@ class _Derived(View):
         return []
 
     @abstractmethod
-    def _in_parent(self, indices: Ints) -> Ints: ...
+    def in_parent(self, indices: Ints) -> Ints: ...
 
 
 class Selection(_Derived):
     def __init__(self, parent: View, ascending: Ints) -> None:
         digest = xxhash.xxh3_64_hexdigest(ascending.astype("<i8").tobytes())
-        super().__init__(parent, np.diff(ascending.searchsorted(parent._edges)), f"select({digest})")
+        super().__init__(parent, np.diff(ascending.searchsorted(parent.edges)), f"select({digest})")
         self._indices = ascending
 
-    def _in_parent(self, indices: Ints) -> Ints:
+    def in_parent(self, indices: Ints) -> Ints:
         return self._indices[indices]
 
 
@@ -123,7 +128,7 @@ class _Cut(_Derived):
         block = np.clip(parent.counts // _SAMPLES_PER_BLOCK_STEP, 1, _LONGEST_BLOCK)
         self._strata = np.maximum(-(-np.minimum(self._taken, self._left) // block), 1)
 
-    def _in_parent(self, indices: Ints) -> Ints:
+    def in_parent(self, indices: Ints) -> Ints:
         segments, within = self._locate(indices)
         strata, taken, left = self._strata[segments], self._taken[segments], self._left[segments]
         stratum = scale(within + 1, strata, self.counts[segments], -1)
@@ -132,7 +137,7 @@ class _Cut(_Derived):
         places = (left_until - left_before + 1).astype(np.uint64)
         left_of_block = left_before + (hash_each(hash_each(self._key, segments), stratum) % places).astype(np.int64)
         passed = np.where(within < left_of_block, taken_before, taken_until) if self._others else left_of_block
-        in_parent: Ints = self._parent._edges[segments] + within + passed
+        in_parent: Ints = self._parent.edges[segments] + within + passed
         return in_parent
 
 
@@ -143,12 +148,12 @@ class _Repeated(_Derived):
         super().__init__(parent, parent.counts * copies + part.counts, description)
         self._copies, self._part = copies, part
 
-    def _in_parent(self, indices: Ints) -> Ints:
+    def in_parent(self, indices: Ints) -> Ints:
         segments, within = self._locate(indices)
         copy, within = np.divmod(within, self._parent.counts[segments])
-        in_parent: Ints = self._parent._edges[segments] + within
+        in_parent: Ints = self._parent.edges[segments] + within
         in_part = copy == self._copies
-        in_parent[in_part] = self._part._in_parent((self._part._edges[segments] + within)[in_part])
+        in_parent[in_part] = self._part.in_parent((self._part.edges[segments] + within)[in_part])
         return in_parent
 
     def _own_turns(self) -> list[int]:

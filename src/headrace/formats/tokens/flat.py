@@ -101,7 +101,7 @@ class FlatReader(ForeignReader):
         pieces, counts = copy.copy(self), (-(-self._items // _PIECE_TOKENS)).tolist()
         segments = [replace(each, count=count) for each, count in zip(self.segments, counts, strict=True)]
         ForeignReader.__init__(pieces, self.url, segments, counts)
-        pieces._row, pieces._row_items = (_PIECE_TOKENS,), _PIECE_TOKENS
+        pieces._row, pieces._row_items = (_PIECE_TOKENS,), _PIECE_TOKENS  # noqa: SLF001 (it is a copy of self)
         return pieces
 
     def _spans(self, files: Ints, firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:
