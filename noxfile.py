@@ -139,7 +139,9 @@ def benchmark(session):
 def xla(session):
     """Trainer and Fabric through XLAStrategy, on two CPU replicas."""
     session.install("torch==2.9.0", "torch_xla==2.9.0", "-e", ".[cli,images,xla]", *TEST_TOOLS)
-    session.run("pytest", *(session.posargs or ["tests/xla", "tests/compat/test_lightning.py"]), env=XLA_ON_CPU | KEEP_BYTECODE)
+    session.run(
+        "pytest", *(session.posargs or ["tests/xla", "tests/compat/test_lightning.py"]), env=XLA_ON_CPU | KEEP_BYTECODE
+    )
 
 
 @nox.session(python=False)

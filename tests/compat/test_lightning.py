@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import headrace.compat
 
@@ -28,6 +29,7 @@ def test_each_private_name_exists(module, library, folders):
     places = [Path(spec.origin).parent / folder for folder in folders]
     files = [file for place in places for file in ([place] if place.is_file() else place.rglob("*.py*"))]
     words = {word for file in files if file.suffix != ".pyc" for word in re.findall(r"\b_\w+", file.read_text())}
+    words |= set(dir(torch.distributed.ProcessGroup))  # It is written in C++.
     tree = ast.parse((Path(headrace.compat.__file__).parent / f"{module}.py").read_text())
     attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
     used = {node.attr for node in attributes if re.match("_[^_]", node.attr) and ast.unparse(node.value) != "self"}
