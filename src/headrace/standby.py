@@ -26,7 +26,7 @@ def for_pytorch_lightning() -> Any:
 
 
 def wake() -> None:
-    """A loader has been made, perhaps inside `train_dataloader()`."""
+    """A dataset or a loader has been made, perhaps inside `train_dataloader()`."""
     for trainer in list(_waiting):
         _hand_over(trainer)
 

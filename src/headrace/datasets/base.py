@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from headrace import stored_names
+from headrace import standby, stored_names
 from headrace.arguments import whole_number
 from headrace.compat.litdata.names import missing_attribute
 from headrace.compat.torch import calling_loader_drops_last
@@ -35,6 +35,7 @@ class CatalogDataset(IterableDataset[Any]):
 
     def __init__(self) -> None:
         self._headrace_shared = SharedWithWorkers()
+        standby.wake()
 
     if not TYPE_CHECKING:
         __getattr__ = missing_attribute
