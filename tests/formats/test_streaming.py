@@ -7,10 +7,13 @@ import threading
 import numpy as np
 import pytest
 
-from headrace import StreamingDataset, TokensLoader
+from headrace import HeadraceError, StreamingDataLoader, StreamingDataset, TokensLoader
+from tests.formats import writers
 from tests.formats.catalogue import FORMATS
 from tests.formats.checks import everything
 from tests.samples import assert_same
+
+PLAIN_PARQUET = {"compression": "none", "use_dictionary": False, "write_statistics": False}
 
 
 def location_of(folder, url):
@@ -46,3 +49,32 @@ def test_a_pickled_reader_reads_the_same_with_a_cache_that_holds_nothing(tmp_pat
     ids = np.arange(source.count)
     source.reader.expect(ids[:1], ids[:1] + 1)
     assert_same(pickle.loads(pickle.dumps(source)).read(ids), everything(tmp_path, item_loader=loader))
+
+
+def _same_sizes(folder, kind, seed):
+    tokens = np.random.default_rng(seed).integers(300, 30_000, (6, 8)).astype("uint16")
+    writes = {
+        "flat": lambda: writers.llmc(folder / "a.bin", tokens.ravel()),
+        "megatron": lambda: writers.megatron(folder / "a", [list(tokens)], code=8),
+        "litdata": lambda: writers.litdata(folder, list(tokens), tokens=True, chunk_size=100),
+        "parquet": lambda: writers.parquet(folder / "a.parquet", [{"ids": row} for row in tokens], **PLAIN_PARQUET),
+        "tar": lambda: writers.tar(folder / "a.tar", [{"__key__": str(n), "npy": row} for n, row in enumerate(tokens)]),
+        "mds": lambda: writers.mds(folder, [each | {"id": seed} for each in writers.mds_samples(6)]),
+        "mds hashed": lambda: writers.mds(
+            folder, [each | {"id": seed} for each in writers.mds_samples(6)], hashed=True
+        ),
+    }
+    writes[kind]()
+    item_loader = TokensLoader(4) if kind in ("flat", "litdata", "parquet") else None
+    return StreamingDataLoader(StreamingDataset(folder, item_loader=item_loader), collate_fn=list)
+
+
+@pytest.mark.parametrize("kind", ["flat", "megatron", "litdata", "parquet", "tar", "mds", "mds hashed"])
+def test_a_resume_tells_a_copy_from_other_data_of_the_same_names_and_sizes(tmp_path, kind):
+    first, copy, other = (_same_sizes(tmp_path / name, kind, seed) for name, seed in [("a", 0), ("b", 0), ("c", 1)])
+    batches = iter(first)
+    next(batches)
+    copy.load_state_dict(state := first.state_dict())
+    assert_same(list(copy), list(batches))
+    with pytest.raises(HeadraceError, match="same names and sizes, but other contents"):
+        other.load_state_dict(state)

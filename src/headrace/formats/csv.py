@@ -12,10 +12,12 @@ from typing import Any
 
 from headrace.errors import brief
 from headrace.formats.common.faults import BadFileError
-from headrace.formats.text import MAX_ASCII_LENGTH, refuse_many_values
+from headrace.formats.text import MAX_VALUES, refuse_many_values
 
 COLUMN_TYPES = ("int", "float")
+MAX_ROW_LENGTH = 64_000_000
 
+_MAX_ROW_LINES = 1_000_000
 _DELIMITERS = ",;\t|"
 _NUMBERS = {
     "int": re.compile(r"[+-]?[0-9]{1,100}"),
@@ -53,14 +55,15 @@ def table_rows(lines: Iterator[str], options: CsvOptions, *, tabs: bool) -> Iter
     delimiter = delimiter or _delimiter_of(top, tabs=tabs)
     # Spaces are part of a cell, unless the header shows that the file has one after each delimiter.
     spaced = not options.names and delimiter != "\t" and 0 < first.count(delimiter) == first.count(f"{delimiter} ")
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ASCII_LENGTH // 4))
-    lines = _within_limit(chain(top, lines), delimiter)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
+    taken: list[str] = []
+    lines = _noting(chain(top, lines), taken, delimiter)
     if options.quoting is None and delimiter == "\t":
-        rows = _tabbed_rows(lines, start)
+        rows = _tabbed_rows(lines, taken, start)
     else:
         quoting: Any = csv.QUOTE_NONE if options.quoting == "none" else csv.QUOTE_MINIMAL
         rows = _rows(
-            csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True), start
+            csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True), taken, start
         )
     header = _header(*((start, list(options.names)) if options.names else next(rows)), options.types)
     for line, cells in rows:
@@ -71,36 +74,44 @@ def table_rows(lines: Iterator[str], options: CsvOptions, *, tabs: bool) -> Iter
                 yield line, error
 
 
-def _within_limit(lines: Iterable[str], delimiter: str) -> Iterator[str]:
+def _noting(lines: Iterable[str], taken: list[str], delimiter: str) -> Iterator[str]:
+    """Adds each line to `taken`, which the caller clears at the end of a row. Refuses a row past the limits."""
+    length = 0
     for line in lines:
-        refuse_many_values(line, delimiter)
+        length = length + len(line) if taken else len(line)
+        taken.append(line)
+        if length > MAX_VALUES or len(taken) > _MAX_ROW_LINES:
+            refuse_many_values(line, delimiter)
+            if length > MAX_ROW_LENGTH or len(taken) > _MAX_ROW_LINES:
+                limits = f"{MAX_ROW_LENGTH:,} characters or {_MAX_ROW_LINES:,} lines"
+                raise BadFileError(f"a row is longer than {limits}, which is the limit. {_QUOTING_ADVICE}")
         yield line
 
 
-def _rows(reader: Any, first_line: int) -> Iterator[Row]:
-    start = first_line
+def _rows(reader: Any, taken: list[str], number: int) -> Iterator[Row]:
     try:
         for cells in reader:
-            yield start, cells
-            start = first_line + reader.line_num
+            yield number, cells
+            number += len(taken)
+            taken.clear()
     except csv.Error as error:
         raise BadFileError(
-            f"the row that starts on line {start} has a stray or unclosed quote ({error}). Inside quotes, write a "
+            f"the row that starts on line {number} has a stray or unclosed quote ({error}). Inside quotes, write a "
             'quote as "". If quotes are part of the text, add --quoting none.'
         ) from None
 
 
-def _tabbed_rows(lines: Iterator[str], number: int) -> Iterator[Row]:
+def _tabbed_rows(lines: Iterator[str], taken: list[str], number: int) -> Iterator[Row]:
     """Spreadsheets quote cells as in CSV, but most TSV has no quoting, and a text may well start with a quote.
 
     A file is read in the one way that fits all of it.
     """
     width, quoted_on, unquoted = 0, 0, False
     for line in lines:
-        taken, quoted = [line], None
+        quoted = None
         if not unquoted and (line.startswith('"') or '\t"' in line):
             with suppress(csv.Error):
-                quoted = next(csv.reader(chain([line], _noting(lines, taken)), delimiter="\t", strict=True))
+                quoted = next(csv.reader(chain([line], lines), delimiter="\t", strict=True))
             unquoted = quoted is None or len(quoted) != (width or len(quoted))
         plain = [each.rstrip("\r\n").split("\t") for each in taken]
         if unquoted and quoted_on:
@@ -115,12 +126,7 @@ def _tabbed_rows(lines: Iterator[str], number: int) -> Iterator[Row]:
             yield number, quoted
             quoted_on = number
         width, number = width or len(quoted or plain[0]), number + len(taken)
-
-
-def _noting(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
-    for line in lines:
-        taken.append(line)
-        yield line
+        taken.clear()
 
 
 def _delimiter_of(top: list[str], *, tabs: bool) -> str:
