@@ -96,7 +96,7 @@ def test_the_rows_of_an_array_are_its_samples(tmp_path):
         ("a.bin", lambda path: path.write_bytes("水車は回る。".encode() * 900), BLOCKS, "single bytes"),
         ("a.bin", (TOKENS.repeat(3) % 65).astype("uint8").tofile, BLOCKS, "single bytes"),
         ("a.bin", TOKENS[:99].astype("uint8").tofile, BLOCKS, "single bytes"),
-        ("a.npy", lambda path: np.save(path, np.zeros(99)), BLOCKS, "float64 values"),
+        ("a.npy", lambda path: np.save(path, np.zeros((9, 9))), BLOCKS, "float64 values"),
     ],
 )
 def test_flat_files_that_could_be_misread(tmp_path, name, write, options, message):
@@ -127,6 +127,12 @@ def test_a_resume_with_another_token_type_is_refused(tmp_path):
 def test_bare_uint16_opens_without_a_type(tmp_path, tokens):
     tokens.astype("uint16").tofile(tmp_path / "train.bin")
     assert_same(everything(tmp_path / "train.bin", **BLOCKS), cut([tokens.astype("uint16")], 16))
+
+
+def test_a_series_of_floats_is_read_as_values_or_as_blocks(tmp_path):
+    np.save(tmp_path / "a.npy", series := np.random.default_rng(0).random(40, "float32"))
+    assert_same(everything(tmp_path), list(series))
+    assert_same(everything(tmp_path, **BLOCKS), cut([series], 16))
 
 
 @pytest.mark.parametrize("shape", [(7, 3), (5, 2, 3), (40_000, 2)])

@@ -67,7 +67,7 @@ def table_rows(lines: Iterator[str], options: CsvOptions, *, tabs: bool) -> Iter
         )
     header = _header(*((start, list(options.names)) if options.names else next(rows)), options.types)
     for line, cells in rows:
-        if any(cell.strip() for cell in cells):
+        if any(map(str.strip, cells)):
             try:
                 yield line, _row(header, cells, delimiter, options.types)
             except BadFileError as error:
@@ -154,8 +154,10 @@ def _header(line: int, cells: list[str], types: Mapping[str, str]) -> list[str]:
 
 
 def _row(header: list[str], cells: list[str], delimiter: str, types: Mapping[str, str]) -> dict[str, Any]:
-    named = len(header) - next(place for place, name in enumerate([*reversed(header), "end"]) if name)
-    if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
+    named = len(header)
+    while named and not header[named - 1]:
+        named -= 1
+    if len(cells) < named or any(map(str.strip, cells[len(header) :])):
         raise BadFileError(
             f"it has {len(cells)} cells, but the header has {named}: {brief(header[:named])}. {_HEADER_ADVICE} "
             f"A cell that holds {brief(delimiter)} needs quotes."

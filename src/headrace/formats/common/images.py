@@ -20,6 +20,7 @@ _SUFFIXES = {
     "PPM": "ppm pgm pbm",
     "AVIF": "avif",
 }
+_FORMATS = tuple(_SUFFIXES)
 PICTURE_SUFFIXES = " ".join(_SUFFIXES.values()).split()
 KEPT_AS_THEY_CAME = ("JPEG", "MPO", "PNG", "WEBP")
 """Cameras' JPEGs are often MPO."""
@@ -46,10 +47,8 @@ def require_pillow() -> Any:
 
 def open_image(data: memoryview | bytes) -> Any:
     """As from `Image.open`: it is decoded when its pixels are first used."""
-    pillow = require_pillow()
-    pillow.init()
-    # Naming the formats keeps stored bytes away from Pillow's plugins that run other programs.
-    return pillow.open(io.BytesIO(data), formats=[name for name in _SUFFIXES if name in pillow.OPEN])
+    # Naming the formats keeps stored bytes away from Pillow's plugins that run other programs. Older ones lack AVIF.
+    return require_pillow().open(io.BytesIO(data), formats=_FORMATS if data[4:8] == b"ftyp" else _FORMATS[:-1])
 
 
 def upright(image: Any) -> Any:

@@ -47,7 +47,7 @@ class _Array(NamedTuple):
 
 
 class FlatReader(ForeignReader):
-    """The samples of an array of several dimensions are its rows. One of a single dimension is read only as blocks."""
+    """The samples of an array are its rows. Integers in a single dimension are tokens, and are read only as blocks."""
 
     def __init__(self, url: str, files: Sequence[File], dtype: str | None) -> None:
         arrays = dict(
@@ -62,7 +62,8 @@ class FlatReader(ForeignReader):
         self._row_items = math.prod(self._row)
         self._items = np.array([math.prod(each.shape) for each in arrays.values()], np.int64)
         self._starts = np.array([0 if each.by_column else each.start for each in arrays.values()], np.int64)
-        counts = [each.shape[0] if self._row else 1 for each in arrays.values()]
+        self._has_rows = bool(self._row) or self._dtype.kind not in "iu"
+        counts = [each.shape[0] if self._has_rows else 1 for each in arrays.values()]
         digests = [f"{name} {self._dtype.str}" for name in arrays]
         sizes, contents = [file.size for file in files], [each.digest for each in arrays.values()]
         super().__init__(url, list(map(Segment, counts, sizes, digests, contents)), counts)
@@ -72,13 +73,15 @@ class FlatReader(ForeignReader):
         self._ranges = RangeReader(len(files), partial(_open_array, files, list(arrays.values())), files[0].cache)
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
-        if not self._row:
+        if not self._has_rows:
             raise HeadraceError(
                 f"{self.url} holds tokens end to end, with no samples. Pass item_loader=TokensLoader(block_size)."
             )
         files, numbers = self._locate(ids)
         starts, sizes = self._spans(files, numbers, np.ones_like(ids))
         items = self._ranges.read(files, starts, sizes, hints).view(self._dtype)
+        if not self._row:
+            return list(items.astype(self._dtype.newbyteorder("=")))
         edges, native = edges_of(sizes // self._dtype.itemsize).tolist(), self._dtype.newbyteorder("=")
         return [items[a:b].astype(native).reshape(-1, *self._row[1:]) for a, b in pairwise(edges)]
 
@@ -87,7 +90,7 @@ class FlatReader(ForeignReader):
         self._ranges.expect(files, *self._spans(files, firsts, counts))
 
     def as_blocks(self, block_size: int, columns: Columns = None, *, boundaries: bool = False) -> Reader:
-        if not self.holds_tokens:
+        if self._row and not self.holds_tokens:
             raise HeadraceError(
                 f"{self.url} holds {self._dtype} values in {len(self._row) + 1} dimensions, but tokens are integers in "
                 "one or two. Open it without TokensLoader."
@@ -96,12 +99,12 @@ class FlatReader(ForeignReader):
         return Blocks(self, streams, block_size, boundaries=boundaries)
 
     def whole(self) -> Reader:
-        if self._row:
+        if self._has_rows:
             return self
         pieces, counts = copy.copy(self), (-(-self._items // _PIECE_TOKENS)).tolist()
         segments = [replace(each, count=count) for each, count in zip(self.segments, counts, strict=True)]
         ForeignReader.__init__(pieces, self.url, segments, counts)
-        pieces._row, pieces._row_items = (_PIECE_TOKENS,), _PIECE_TOKENS  # noqa: SLF001 (it is a copy of self)
+        vars(pieces).update(_row=(_PIECE_TOKENS,), _row_items=_PIECE_TOKENS, _has_rows=True)
         return pieces
 
     def _spans(self, files: Ints, firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:
