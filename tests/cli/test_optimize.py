@@ -349,3 +349,17 @@ def test_a_tokenizer_file_with_an_end_token_and_packing(run):
     )
     assert "line 1: its field 'text' is None" in run(*flags, files={"a.jsonl": '{"text": null}'}, out="b")
     assert "surrogate" in run(*flags, files={"a.jsonl": '{"text": "\\ud83d"}'}, out="b")
+
+
+@pytest.mark.parametrize("many_files", [1, 100])
+def test_a_damaged_parquet_file_stops_the_job_which_goes_on_when_told_to_skip(run, monkeypatch, many_files):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    monkeypatch.setattr(decoding, "_MANY_FILES", many_files)
+    for name, number in [("k=1/a", 1), ("k=2/c", None)]:
+        parquet.write_table(arrow.table({"n": arrow.array([number], "int64")}), file := io.BytesIO())
+        save(Path("in"), {f"{name}.parquet": file.getvalue(), "k=1/b.parquet": file.getvalue()[:-9]})
+    assert "b.parquet': it is damaged" in run("in")
+    assert run("in", "--on-error", "skip", "--num-workers", 2) == [
+        {"n": 1, "n_mask": True, "k": 1},
+        {"n": 0, "n_mask": False, "k": 2},
+    ]
