@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from headrace import HeadraceError, StreamingDataset, TokensLoader
-from headrace.formats.parquet import reader as parquet
+from headrace.formats.parquet import forms
 from headrace.formats.reader import ListCell
 from tests.formats import writers
 from tests.formats.checks import cut, everything, marks, marks_in, plain, shuffled_with_resume
@@ -107,6 +107,6 @@ def test_page_checksums_are_verified(tmp_path):
 
 def test_a_dictionary_that_unpacks_beyond_the_limit(tmp_path, monkeypatch):
     path = writers.parquet(tmp_path / "rows.parquet", [{"text": "x" * 1000}] * 5000)
-    monkeypatch.setattr(parquet, "MAX_UNPACKED_BYTES", 2_000_000)
+    monkeypatch.setattr(forms, "MAX_UNPACKED_BYTES", 2_000_000)
     with pytest.raises(HeadraceError, match="A row group of .* unpacks to more than"):
         StreamingDataset(path)[0]

@@ -43,7 +43,7 @@ def picture(file: bytes, *, keep_mode: bool) -> Any:
 
 
 def _in_rgb(image: Any) -> Any:
-    exif = image.getexif()
+    notes = {key: value for key, value in image.info.items() if key == "exif"}
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
         # 8 bits do for a picture that reaches into the upper half of 16 bits, or was made from one of 8 bits.
@@ -56,5 +56,5 @@ def _in_rgb(image: Any) -> Any:
         image = require_pillow().fromarray((values >> 8).astype(np.uint8))
     # A palette with transparency can only be converted by way of RGBA.
     converted = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
-    converted.info = {"exif": exif.tobytes()} if exif else {}
+    converted.info = notes
     return converted
