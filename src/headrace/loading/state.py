@@ -156,7 +156,7 @@ def _source_to_json(source: SavedSource) -> dict[str, Any]:
         offsets = (np.array(drawn) - min(drawn)).astype("<u4")
         drawn = [min(drawn), base64.b64encode(zlib.compress(offsets.tobytes(), 9)).decode()]
     saved = {key: value for key, value in vars(source).items() if key != "track"} | vars(track) | {"drawn": drawn}
-    return {key: value for key, value in saved.items() if value is not None or key not in ("removed_at", "contents")}
+    return {key: value for key, value in saved.items() if value not in (None, "") or key not in _OPTIONAL_KEYS}
 
 
 def _source_from_json(saved: dict[str, Any]) -> SavedSource:
