@@ -50,11 +50,10 @@ def train(fabric, options):
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), lr=1e-3))
 
     # The loader's state goes in as a plain value and comes back by hand, which is right for sharded checkpoints too.
-    state = {"model": model, "optimizer": optimizer, "step": 0, "data": None}
+    state = {"model": model, "optimizer": optimizer, "step": 0, "data": loader}
     checkpoint = options.checkpoint_dir / "last.ckpt"
     if checkpoint.exists():
         fabric.load(checkpoint, state)
-        loader.load_state_dict(state["data"])
         fabric.print(f"Resuming at step {state['step']}")
 
     while state["step"] < options.steps:
@@ -68,7 +67,7 @@ def train(fabric, options):
             optimizer.zero_grad()
             state["step"] += 1
             if state["step"] % options.save_every == 0 or state["step"] == options.steps:
-                save(fabric, checkpoint, state | {"data": loader.state_dict()})
+                save(fabric, checkpoint, state)
                 fabric.print(f"Step {state['step']}: loss {loss.item():.3f}", flush=True)
             if state["step"] == options.steps:
                 break

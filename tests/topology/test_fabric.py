@@ -5,7 +5,7 @@ from lightning.fabric import strategies
 
 from headrace import HeadraceError, StreamingDataLoader, StreamingDataset, VertexAIEnvironment
 from tests.samples import write
-from tests.topology.ranks import in_process, in_processes, on_ranks, vertex_nodes
+from tests.topology.ranks import in_process, in_processes, on_ranks, outcome_of, vertex_nodes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::headrace.errors.HeadraceWarning")
 
@@ -138,6 +138,22 @@ def test_the_seed_is_that_of_rank_zero_and_then_the_checkpoints(data):
         return first + take(resumed.on(fabric), 7)
 
     assert as_steps(on_ranks(2, rank)) == as_steps([take(loader_of(data, seed=2**32 - 2), 10)])
+
+
+def test_a_look_on_one_rank_alone_is_noticed(data):
+    def rank(lookers):
+        fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=2)
+        fabric.launch()
+        loader = loader_of(data).on(fabric)
+        if fabric.global_rank in lookers:
+            next(iter(loader))
+        error = outcome_of(take, loader, 20)["error"]
+        fabric.barrier()
+        return error
+
+    assert on_ranks(2, rank, (0, 1)) == [None, None]
+    (error,) = filter(None, on_ranks(2, rank, (0,)))
+    assert "all ranks must iterate alike" in error
 
 
 def test_two_vertex_nodes(data):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from headrace.compat import xla
+from headrace.compat import torch_distributed, xla
 from headrace.errors import HeadraceError
 from headrace.loading.session import Session
 from headrace.loading.transfer import as_global
@@ -26,6 +27,7 @@ _ADVICE = {
     "data": "Check that the path leads to the same dataset on every node, and is shuffled and mixed alike.",
     "batch size": "Give every rank the same batch size and drop_last.",
 }
+_passes: Counter[str] = Counter()
 
 
 def seed_of_rank_zero(host: Trainer | Fabric, session: Session) -> int | None:
@@ -52,6 +54,24 @@ def check_ranks_agree(host: Trainer | Fabric, session: Session) -> None:
                 f"The {what} of rank {odd[0]} differs from that of rank 0, as on {len(odd)} of {len(column)} ranks. "
                 f"{advice}"
             )
+
+
+def check_same_pass(session: Session) -> None:
+    """In a plain loop, a rank that has iterated alone is in another epoch than the others, and would repeat their data.
+
+    This waits for no rank: the first to get here leaves its epoch in the process group's store.
+    """
+    if session.plan.preferences.topology is not None or not torch_distributed.is_initialized():
+        return
+    run = (session.state.to_dict()["sources"], session.plan.seed, session.batching, session.resumed_at)
+    key, epoch = f"headrace/pass/{zlib.crc32(ascii(run).encode())}", str(session.position.epoch)
+    _passes[key] += 1
+    first = torch_distributed.default_store().compare_set(f"{key}/{_passes[key]}", "", epoch).decode()
+    if first != epoch:
+        raise HeadraceError(
+            f"This rank is in epoch {epoch} of the data, and another in epoch {first}. Each iter() is a new epoch, so "
+            "all ranks must iterate alike. To look at a batch on one rank alone, use loader.batch_at(0)."
+        )
 
 
 def gather(host: Trainer | Fabric, numbers: Sequence[int]) -> list[list[int]]:

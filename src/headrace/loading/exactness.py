@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.compat import lightning, xla
 from headrace.compat.torch import batches_given_by_calling_loader
 from headrace.errors import HeadraceError
+from headrace.loading.agreement import check_same_pass
 from headrace.loading.session import Make, Session
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class StateGuard:
         self._session.load_state_dict(state)
         self._on_device_loader, self._given = False, None
 
-    def watched_pass(self, make: Make, *, gives_indices: bool) -> Iterator[Any]:
+    def watched_pass(self, make: Make, *, gives_indices: bool = False) -> Iterator[Any]:
         """One pass of a plain loop."""
         session, thread = self._session, xla.device_loader_thread()
         if not session.host.commits:
@@ -57,7 +58,9 @@ class StateGuard:
             self._given = batches_given_by_calling_loader() if gives_indices else None
         try:
             _check_reader(session, thread)
-            for batch in session.loop(make):
+            for number, batch in enumerate(session.loop(make)):
+                if number == 1 and session.plan.shuffled and not session.host.commits:  # It is more than a look.
+                    check_same_pass(session)
                 self._handed_out += 1
                 yield batch
         except Exception as error:

@@ -58,7 +58,8 @@ class LoaderOnFabric:
         return len(self._session())
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._session().loop(self._on_device)
+        self._session()
+        yield from self.loader.guard.watched_pass(self._on_device)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last whole step that the loop was given."""

@@ -53,6 +53,10 @@ class Session:
         return self._position
 
     @property
+    def resumed_at(self) -> Position:
+        return self._state.position
+
+    @property
     def state(self) -> State:
         return replace(self._state, position=self._position, anchor=self._anchor, merged=self._merged)
 
