@@ -17,9 +17,10 @@ from benchmarks.compare.bucket import Bucket, minio_bucket
 from benchmarks.compare.data import DATASETS
 
 PEERS = ("LitData", "Mosaic", "HF datasets", "WebDataset")
-EVERYONE = ("headrace", *PEERS)
+OURS = ("headrace", "baseline")
+EVERYONE = (*OURS, *PEERS)
 WITH_LIMIT = (*EVERYONE, "limit")
-ON_S3 = ("headrace", "LitData", "Mosaic", "WebDataset")
+ON_S3 = (*OURS, "LitData", "Mosaic", "WebDataset")
 SECONDS_FOR_A_WARM_TRIAL = 1.5
 
 
@@ -38,17 +39,17 @@ class Work:
 WORKS = (
     Work("Token blocks, 0 workers", "tokens", 0, WITH_LIMIT, 3),
     Work("Token blocks, 2 workers", "tokens", 2, EVERYONE, 3),
-    Work("Token blocks in zstd, first epoch", "tokens-zstd", 0, ("headrace", "LitData", "Mosaic"), 2, "fresh"),
+    Work("Token blocks in zstd, first epoch", "tokens-zstd", 0, (*OURS, "LitData", "Mosaic"), 2, "fresh"),
     Work("Small dicts, 0 workers", "dicts", 0, WITH_LIMIT, 5),
     Work("Small dicts, 2 workers", "dicts", 2, EVERYONE, 4),
     Work("Large bytes, 0 workers", "bytes", 0, EVERYONE),
     Work("Large bytes, 2 workers", "bytes", 2, EVERYONE, 2),
     Work("JPEGs decoded by the transform", "jpegs", 2, WITH_LIMIT, 0.95, against_limit=True),
     Work("JPEGs stored as images", "images", 2, EVERYONE, 1.15),
-    Work("Token blocks, cold page cache", "tokens", 0, ("headrace", "LitData"), None, "cold"),
+    Work("Token blocks, cold page cache", "tokens", 0, (*OURS, "LitData"), None, "cold"),
     Work("Token blocks from MinIO", "tokens", 2, ON_S3, 2, "s3"),
     Work("Large bytes from MinIO", "bytes", 2, ON_S3, 2, "s3"),
-    Work("8 video frames from MinIO", "video", 2, ("headrace", "LitData", "WebDataset"), None, "s3"),
+    Work("8 video frames from MinIO", "video", 2, (*OURS, "LitData", "WebDataset"), None, "s3"),
 )
 WRITING_TARGET, FIRST_BATCH_TARGET = 1.5, 4
 
@@ -65,7 +66,8 @@ class Bench:
         self.results: list[report.Result] = []
 
     def can_run(self, library: str) -> bool:
-        return library in self._arguments.libraries and (library != "Mosaic" or self._arguments.mosaic_python)
+        needed = {"Mosaic": self._arguments.mosaic_python, "baseline": self._arguments.baseline}.get(library, True)
+        return library in self._arguments.libraries and bool(needed)
 
     def time_writing(self, data: str, libraries: list[str]) -> None:
         trials: dict[str, list[Any]] = {library: [] for library in libraries}
@@ -132,9 +134,10 @@ class Bench:
         if library not in self._servers:
             python = self._arguments.mosaic_python if library == "Mosaic" else sys.executable
             quiet = {"HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+            source = {"PYTHONPATH": str(self._arguments.baseline / "src")} if library == "baseline" else {}
             server = subprocess.Popen(
                 [python, "-m", "benchmarks.compare.trial", library],
-                env=os.environ | quiet | {"OMP_NUM_THREADS": "1", "HF_HOME": str(self._folder / "hf")},
+                env=os.environ | quiet | source | {"OMP_NUM_THREADS": "1", "HF_HOME": str(self._folder / "hf")},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None if self._arguments.verbose else subprocess.DEVNULL,
@@ -150,6 +153,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Time headrace beside other loaders.")
     parser.add_argument("--minio", help="the minio program; without it, nothing is read from S3")
     parser.add_argument("--mosaic-python", help="a Python that has mosaicml-streaming; without it, Mosaic is left out")
+    parser.add_argument("--baseline", type=Path, help="another checkout of headrace, to be timed beside this one")
     parser.add_argument("--only", nargs="+", default=list(DATASETS), choices=DATASETS, help="these datasets")
     parser.add_argument("--libraries", nargs="+", default=WITH_LIMIT, choices=WITH_LIMIT)
     parser.add_argument("--repeats", type=int, default=3)

@@ -256,6 +256,7 @@ class _Decoded:
 
 LIBRARIES = {
     "headrace": Headrace,
+    "baseline": Headrace,
     "LitData": LitData,
     "Mosaic": Mosaic,
     "HF datasets": HuggingFace,

@@ -4,17 +4,22 @@ Lightning gives every Trainer a `Standby` callback, through an entry point. It c
 makes a loader, or resumes a checkpoint that has a position, it hands the Trainer over to the real callback.
 """
 
+from __future__ import annotations
+
 import sys
 import weakref
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from headrace.compat.lightning import Trainer
 
 CHECKPOINT_KEY = "headrace"
 """Where a Trainer's checkpoint keeps the states of its training loaders."""
 
 _HOMES = {"lightning.pytorch": "headrace.lightning", "pytorch_lightning": "headrace.lightning.standalone"}
-_waiting: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_waiting: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def for_lightning() -> Any:
@@ -31,7 +36,7 @@ def wake() -> None:
         _hand_over(trainer)
 
 
-def _hand_over(trainer: Any) -> Any:
+def _hand_over(trainer: Trainer) -> Any:
     """The real callback, if it was not there yet."""
     package = _waiting.pop(trainer, None)
     if package is None:
@@ -54,20 +59,20 @@ def _standby_class(package: str) -> type:
         def __reduce__(self) -> tuple[Any, ...]:
             return _standby, (package,)
 
-        def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        def setup(self, trainer: Trainer, pl_module: object, stage: str) -> None:
             _waiting[trainer] = package
             if "headrace.datasets" in sys.modules:
                 _hand_over(trainer)
 
-        def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        def on_load_checkpoint(self, trainer: Trainer, pl_module: object, checkpoint: dict[str, Any]) -> None:
             callback = _hand_over(trainer) if CHECKPOINT_KEY in checkpoint else None
             if callback:
                 callback.on_load_checkpoint(trainer, pl_module, checkpoint)
 
-        def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        def teardown(self, trainer: Trainer, pl_module: object, stage: str) -> None:
             _waiting.pop(trainer, None)
 
-        def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        def on_exception(self, trainer: Trainer, pl_module: object, exception: BaseException) -> None:
             _waiting.pop(trainer, None)
 
     Standby.__qualname__ = "Standby"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
@@ -22,6 +22,9 @@ from headrace.loading.session import Batches, Session
 from headrace.order.schedule import Position
 from headrace.order.shuffle import Shuffle
 from headrace.topology import Topology
+
+if TYPE_CHECKING:
+    from lightning import Fabric
 
 
 class _AlreadyDistributed(DistributedSampler[int]):
@@ -150,7 +153,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
             if getattr(type(self), name) is getattr(Resumable, name):
                 vars(self)[name] = getattr(owner, name)
 
-    def on(self, fabric: Any, *, input_sharding: Any = None) -> LoaderOnFabric:
+    def on(self, fabric: "Fabric", *, input_sharding: Any = None) -> LoaderOnFabric:
         """Stands in for `fabric.setup_dataloaders`: batches on the device, and a state that is always exact.
 
         Under XLA's SPMD mode, `input_sharding` is a `ShardingSpec`, or one for each field. By default a pod's batch is

@@ -13,7 +13,8 @@ from headrace.prepare.inputs.given import Inputs
 from headrace.prepare.inputs.overlap import OutputArea
 from headrace.prepare.output.destination import Destination
 from headrace.prepare.running.calls import call_of, checked_inputs, list_skipped, not_empty
-from headrace.prepare.running.team import Execution, team_for
+from headrace.prepare.running.launcher import team_for
+from headrace.prepare.running.team import Execution
 from headrace.prepare.stages.files import CollisionCheck, FileWork
 from headrace.prepare.stages.work import JobStage
 from headrace.storage.locations import Location

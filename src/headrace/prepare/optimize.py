@@ -36,7 +36,8 @@ from headrace.prepare.running.calls import (
     list_skipped,
     not_empty,
 )
-from headrace.prepare.running.team import Execution, Team, team_for
+from headrace.prepare.running.launcher import team_for
+from headrace.prepare.running.team import Execution, Team
 from headrace.prepare.stages.filling import with_fuller_chunks
 from headrace.prepare.stages.packing import check_pad_values, needs_signed_labels, packing_stage
 from headrace.prepare.stages.samples import SampleWork

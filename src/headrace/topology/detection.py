@@ -4,7 +4,7 @@ import logging
 import threading
 from dataclasses import astuple, dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.arguments import whole_number
 from headrace.errors import HeadraceError, log
@@ -13,6 +13,9 @@ from headrace.topology import xla
 from headrace.topology.groups import from_mesh, from_process_group
 from headrace.topology.launchers import from_launcher
 from headrace.topology.strategies import from_strategy
+
+if TYPE_CHECKING:
+    from headrace.compat.lightning import Trainer
 
 _NOTHING = "the absence of any launcher"
 
@@ -58,7 +61,7 @@ def detect_quietly() -> Topology:
     return Topology(*astuple(_find(None)[1]))
 
 
-def announce(trainer: Any) -> None:
+def announce(trainer: "Trainer | None") -> None:
     """Use this Trainer's ranks for all that it does not read from itself, until it is done and announces None."""
     _announced.found = None if trainer is None else from_strategy(trainer)
 

@@ -39,7 +39,12 @@ _SHARES_PER_RANK = 4
 _MAX_SHARE = 1 << 16
 
 
-def launched_team(destination: Destination, call: Call, execution: Execution) -> Team:
+def team_for(destination: Destination, call: Call, execution: Execution) -> Team:
+    make = _launched_team if execution.executor == "launcher" else Team
+    return make(destination, call, execution)
+
+
+def _launched_team(destination: Destination, call: Call, execution: Execution) -> Team:
     topology = Topology.detect()
     if topology.world_size == 1:
         return Team(destination, call, execution)

@@ -155,11 +155,3 @@ def _usable(stage: JobStage, journal: Journal) -> list[Record]:
         except HeadraceError:
             journal.discard(record)
     return kept
-
-
-def team_for(destination: Destination, call: Call, execution: Execution) -> Team:
-    if execution.executor == "launcher":
-        from headrace.prepare.running.launcher import launched_team
-
-        return launched_team(destination, call, execution)
-    return Team(destination, call, execution)
