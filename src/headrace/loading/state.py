@@ -24,6 +24,7 @@ from headrace.order.shuffle import ResolvedShuffle
 from headrace.order.streams import Stretch, Track
 from headrace.standby import CHECKPOINT_KEY
 
+_OPTIONAL_KEYS = ("removed_at", "contents")
 STATE_VERSION = 2
 MAX_COUNT = 1 << 58
 _LATER_PACE_KEYS = ("drop_unit", "sample_limit", "rewinds")
