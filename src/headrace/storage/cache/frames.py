@@ -34,7 +34,7 @@ _LONGEST_URGENT_BYTES = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
-class _Piece:
+class _LoadedFrames:
     """Consecutive frames in one region."""
 
     number: int
@@ -48,8 +48,8 @@ class _Piece:
 class CachedFrames:
     def __init__(self, cache: Cache, blobs: Mapping[int, Blob]) -> None:
         self._cache, self._blobs = cache, blobs
-        self._piece_of: dict[Frame, _Piece] = {}
-        self._pieces: set[_Piece] = set()
+        self._piece_of: dict[Frame, _LoadedFrames] = {}
+        self._pieces: set[_LoadedFrames] = set()
         self._held_bytes = self._held_count = 0
 
     def __len__(self) -> int:
@@ -86,7 +86,7 @@ class CachedFrames:
         for piece in self._pieces:
             piece.region.trim()
 
-    def _verify(self, mapped: list[tuple[_Piece, int, int]]) -> None:
+    def _verify(self, mapped: list[tuple[_LoadedFrames, int, int]]) -> None:
         """Files are not synced, so after a power cut one can have its name and not its bytes."""
         hashes_at = [each.region.address + each.region.size - HASH_BYTES * (each.stop - at) for each, at, _ in mapped]
         hashes = gather(np.array(hashes_at), np.full(len(mapped), HASH_BYTES)).view(">u8").tolist()
@@ -109,7 +109,7 @@ class CachedFrames:
         stamp = time.time_ns()
         # A small cache has no room for guesses.
         group_bytes = min(hints.read_around, self._cache.space.limit // _GROUPS_IN_A_CACHE) if frames else 0
-        pieces: list[_Piece] = []
+        pieces: list[_LoadedFrames] = []
         absent, absent_bytes = [], 0
         for number, wanted in by_blob.items():
             blob = self._blobs[number]
@@ -148,7 +148,7 @@ class CachedFrames:
         candidates = (frame for span in short for frame in range(*span))
         return [frame for frame in candidates if not any(each.first <= frame < each.stop for each in cached)]
 
-    def _find(self, number: int, spans: list[FrameRange], stamp: int) -> list[tuple[Extent, _Piece | None]]:
+    def _find(self, number: int, spans: list[FrameRange], stamp: int) -> list[tuple[Extent, _LoadedFrames | None]]:
         """Extents for these spans, mapped if they are whole. One that was listed may be gone, so look twice."""
         for _ in range(2):
             extents = self._cache.cover(self._blobs[number], spans, stamp)
@@ -157,7 +157,7 @@ class CachedFrames:
                 break
         return found
 
-    def _fetch(self, number: int, extent: Extent, wanted: list[FrameRange]) -> list[_Piece]:
+    def _fetch(self, number: int, extent: Extent, wanted: list[FrameRange]) -> list[_LoadedFrames]:
         blob = self._blobs[number]
         timeout = _WAIT_TIMEOUT_SECONDS + stored_bytes(blob, extent) / 1e6
         try:
@@ -171,17 +171,17 @@ class CachedFrames:
         if piece := self._map(number, extent):
             return [piece]
         if content is not None:
-            return [_Piece(number, extent.first, extent.stop, HeldBytes(content))]
+            return [_LoadedFrames(number, extent.first, extent.stop, HeldBytes(content))]
         return self._hold(number, wanted)
 
-    def _hold(self, number: int, spans: list[FrameRange]) -> list[_Piece]:
-        return [_Piece(number, *span, HeldBytes(load(self._blobs[number], *span))) for span in spans]
+    def _hold(self, number: int, spans: list[FrameRange]) -> list[_LoadedFrames]:
+        return [_LoadedFrames(number, *span, HeldBytes(load(self._blobs[number], *span))) for span in spans]
 
-    def _map(self, number: int, extent: Extent) -> _Piece | None:
+    def _map(self, number: int, extent: Extent) -> _LoadedFrames | None:
         with suppress(OSError):
             file = MappedFile(extent.path)
             if file.size == stored_bytes(self._blobs[number], extent):
-                return _Piece(number, extent.first, extent.stop, file, extent)
+                return _LoadedFrames(number, extent.first, extent.stop, file, extent)
             self._cache.discard(extent)
         return None
 

@@ -120,10 +120,10 @@ class HubStore(ReadOnlyStore):
         raise Fault(Cause.MISSING, "no such file")
 
     @cached_property
-    def _downloads(self) -> "_Downloads":
+    def _downloads(self) -> "_FileServer":
         folder = f"{self._endpoint}/datasets/{self._repository}/resolve/{self.commit}/{quote(self._folder)}"
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
-        return _Downloads(folder, {**self._options, "headers": headers})
+        return _FileServer(folder, {**self._options, "headers": headers})
 
     def _ask(self, question: Callable[[Any], T], size: int = 0) -> T:
         return self._request("open", "", question, size)
@@ -135,7 +135,7 @@ class HubStore(ReadOnlyStore):
         return FileInfo(entry.path[len(self._folder) :].lstrip("/"), entry.size, entry.blob_id)
 
 
-class _Downloads(HttpStore):
+class _FileServer(HttpStore):
     """Goes straight to where the Hub last said that a file is. The token is sent to the Hub's own host only."""
 
     def __init__(self, url: str, options: Options) -> None:
