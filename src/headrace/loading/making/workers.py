@@ -105,7 +105,9 @@ class Workers:
 
     def close(self) -> None:
         self._stop()
-        self._free, self._pending, self._lent = [], deque(), []  # The slots go, except those that batches still use.
+        # The slots go, except those that batches still use. This may run at exit, when the module's names are gone.
+        self._pending.clear()
+        self._free, self._lent = [], []
 
     def reports(self) -> list[str]:
         return reports_of(self._children)
