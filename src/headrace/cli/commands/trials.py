@@ -39,7 +39,7 @@ def run_trial(arguments: argparse.Namespace, options: ReadOptions, num_workers: 
         item_loader=TokensLoader(arguments.block_size),
         columns=arguments.columns,
         topology=Topology(),
-        **vars(options),
+        **{name: value for name, value in vars(options).items() if name != "any_splits"},
     )
     try:
         return _timed(dataset, arguments, num_workers, None if stacks else _as_list)

@@ -48,7 +48,7 @@ class Listed:
     """Given where the items are bare arrays."""
 
 
-class Chunk(Blob):
+class LitDataChunk(Blob):
     """A plain chunk's bytes, however they are stored. An Arrow chunk has no items there: see `open_rows`."""
 
     def __init__(self, file: File, listed: Listed, content: Blob, *, is_arrow: bool = False) -> None:
@@ -153,14 +153,14 @@ class _Framed(Blob):
         return b"".join(frames)
 
 
-def open_chunk(store: Store, cache: Cache, listed: Listed, itemsize: int, *, is_bare: bool) -> Chunk:
+def open_chunk(store: Store, cache: Cache, listed: Listed, itemsize: int, *, is_bare: bool) -> LitDataChunk:
     """`itemsize` is that of a token, where the items are bare."""
     # LitData's loader unpacks a local chunk beside itself, and may delete the original.
     unpacked_name = listed.name.rpartition(".zstd")[0] + ".bin" if ".zstd" in listed.name else listed.name
     file = File.listed_in_index(store, cache, *dict.fromkeys([listed.name, unpacked_name]))
     head = file.head(_FRAMED_HEAD.size)
     if head.startswith(_FRAMED_MAGIC):
-        return Chunk(file, listed, _Framed(file, listed.count, head))
+        return LitDataChunk(file, listed, _Framed(file, listed.count, head))
     content: Blob = Stored(file)
     if head.startswith(ZSTD_MAGIC):
         with unpacking(file.url, "zstd", io.BytesIO(file.head(_PEEK_BYTES)), whole=False) as stream:
@@ -175,7 +175,7 @@ def open_chunk(store: Store, cache: Cache, listed: Listed, itemsize: int, *, is_
         raise damaged(file.url, "it is truncated: it is too short for what the index says that it holds")
     count, first, second = struct.unpack_from("<III", head.ljust(12, b"\0"))
     _check_count(file, count, listed.count)
-    return Chunk(file, listed, content, is_arrow=first == second and not is_bare)
+    return LitDataChunk(file, listed, content, is_arrow=first == second and not is_bare)
 
 
 def _check_count(file: File, found: int, listed: int) -> None:

@@ -15,7 +15,7 @@ from headrace.formats.common.files import File, survey
 from headrace.formats.common.look_ahead import LookAhead, Spans
 from headrace.formats.common.records import OFFSET_BYTES, VARIABLE, Records, spans
 from headrace.formats.common.tensors import TENSOR_DTYPES
-from headrace.formats.litdata.chunks import ARROW_BATCH_ROWS, Chunk, Listed, open_chunk
+from headrace.formats.litdata.chunks import ARROW_BATCH_ROWS, Listed, LitDataChunk, open_chunk
 from headrace.formats.litdata.leaves import bare_dtype, field_of
 from headrace.formats.litdata.nesting import Branch, leaf_names, parse_spec, samples_of, selected, stack_of
 from headrace.formats.parquet.reader import ParquetReader
@@ -179,7 +179,7 @@ class LitDataReader(ForeignReader):
         starts: Ints = (offsets - OFFSET_BYTES * (self._counts[chunks] + 2)) // self._itemsize
         return starts
 
-    def _spans_ahead(self, chunks: Ints, firsts: Ints, counts: Ints, scout: RangeReader[Chunk]) -> Spans:
+    def _spans_ahead(self, chunks: Ints, firsts: Ints, counts: Ints, scout: RangeReader[LitDataChunk]) -> Spans:
         """What to fetch for these stretches of samples. Those in Arrow chunks are handed to their own reader."""
         blobs = scout.blobs(chunks)
         layouts = np.array(list(map(_layout_of, blobs)))
@@ -205,20 +205,22 @@ def _listed(url: str, entry: Any) -> Listed:
     return Listed(checked_name(url, entry["filename"]), count, None if tokens is None else checked_count(tokens))
 
 
-def _layout_of(chunk: Chunk) -> int:
+def _layout_of(chunk: LitDataChunk) -> int:
     return _ARROW if chunk.is_arrow else _FRAMED if chunk.is_framed else _PLAIN
 
 
-def _open_chunk(store: Store, cache: Cache, chunks: Sequence[Listed], itemsize: int, bare: bool, number: int) -> Chunk:
+def _open_chunk(
+    store: Store, cache: Cache, chunks: Sequence[Listed], itemsize: int, bare: bool, number: int
+) -> LitDataChunk:
     return open_chunk(store, cache, chunks[number], itemsize, is_bare=bare)
 
 
-def _open_part(opener: Callable[[int], Chunk], edges: Ints, part_edges: Ints, number: int) -> PackedRows:
+def _open_part(opener: Callable[[int], LitDataChunk], edges: Ints, part_edges: Ints, number: int) -> PackedRows:
     (chunk,), (first,) = locate(edges, part_edges[[number]])
     return opener(int(chunk)).open_rows(int(first), int(first + part_edges[number + 1] - part_edges[number]))
 
 
-def _framed_spans(ranges: RangeReader[Chunk], chunks: Ints, numbers: Ints) -> Ints:
+def _framed_spans(ranges: RangeReader[LitDataChunk], chunks: Ints, numbers: Ints) -> Ints:
     found = np.empty((2, len(chunks)), np.int64)
     for chunk in set(chunks.tolist()):
         places = chunks == chunk

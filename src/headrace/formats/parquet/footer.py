@@ -19,7 +19,7 @@ from headrace.errors import HeadraceError
 from headrace.formats.common.faults import MAX_INDEX_BYTES, checked_count, damaged, parsing
 from headrace.formats.common.files import File
 from headrace.formats.parquet.arrow import require_pyarrow, schema_text, through_pyarrow
-from headrace.formats.parquet.forms import leaves
+from headrace.formats.parquet.types import leaves
 
 MAGIC = b"PAR1"
 

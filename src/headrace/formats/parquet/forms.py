@@ -1,4 +1,4 @@
-"""The form that each Arrow type takes in the cache, in a sample and in a batch. docs/formats.md has the table.
+"""The forms that a table's values take in the cache, in a sample and in a batch.
 
     | a record of fixed size for each row | heap: texts, bytes, and the records of lists' items |
 
@@ -6,37 +6,25 @@ Numbers lie in the record, and any other value as its place in the heap. So a ba
 one more for each text or list, and is then cut into columns. Only numbers and bytes are ever read from the cache.
 """
 
-import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
-from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.errors import HeadraceError, brief
+from headrace.errors import brief
 from headrace.formats.common.faults import MAX_UNPACKED_BYTES, too_large
-from headrace.formats.common.images import open_image, upright
 from headrace.formats.common.records import as_dicts
-from headrace.formats.parquet.arrow import bare_array, bare_type, item_type, require_pyarrow
+from headrace.formats.parquet.arrow import bare_array
 from headrace.formats.reader import ListCell, Unstacked
 from headrace.order import Ints
 from headrace.system.gather import Bytes
 
-FieldPath = tuple[str, ...]
-"""A column's name, and those of the structs' fields below it. `ITEMS` stands for all that is inside a list."""
-
-ITEMS = "[]"
 _SPAN = np.dtype([("start", "<u4"), ("count", "<u4")])
-_DTYPES = {"halffloat": "float16", "float": "float32", "double": "float64", "date32[day]": "M8[D]"}
-_PYTHON_DTYPES = ("bool", "int64", "float64")
 _SHORT_TEXT_BYTES = 256
 
 
@@ -95,7 +83,7 @@ class Form(ABC):
 
 
 @dataclass(frozen=True)
-class _Numbers(Form):
+class NumberForm(Form):
     """A number, a time, or an array of them whose shape is fixed. Nulls become NaN, NaT or 0."""
 
     base: str
@@ -131,7 +119,7 @@ class _Numbers(Form):
 
 
 @dataclass(frozen=True)
-class _Bytes(Form):
+class BytesForm(Form):
     is_text: bool
 
     def pack(self, array: Any, heap: Heap) -> NDArray[Any]:
@@ -151,7 +139,7 @@ class _Bytes(Form):
 
 
 @dataclass(frozen=True)
-class _List(Form):
+class ListForm(Form):
     item: Form
     container: type[list[Any]] | None = None
     """None makes an array of numbers."""
@@ -162,7 +150,7 @@ class _List(Form):
 
     def values(self, cells: Cells) -> list[Any]:
         items, counts = self._items(cells)
-        if self.container is None and isinstance(self.item, _Numbers):
+        if self.container is None and isinstance(self.item, NumberForm):
             return [items.records[start:stop].copy() for start, stop in _spans(counts)]
         values, join = self.item.values(items), self.container or self._array_of
         return [join(values[start:stop]) for start, stop in _spans(counts)]
@@ -177,14 +165,14 @@ class _List(Form):
 
     def _items(self, cells: Cells) -> tuple[Cells, Ints]:
         content, counts = cells.follow(self.item.dtype.itemsize)
-        if isinstance(self.item, _Numbers):  # It reads no more, so it needs neither a copy nor the blobs.
+        if isinstance(self.item, NumberForm):  # It reads no more, so it needs neither a copy nor the blobs.
             return Cells(np.frombuffer(content.data, self.item.dtype), counts[:0], cells.read), counts
         return Cells(np.frombuffer(content.tobytes(), self.item.dtype), cells.blobs.repeat(counts), cells.read), counts
 
     def _array_of(self, rows: list[Any]) -> Any:
         if not rows:
             item = self.item
-            while isinstance(item, _List):
+            while isinstance(item, ListForm):
                 item = item.item
             return np.zeros(0, item.dtype.base)
         is_regular = all(isinstance(row, np.ndarray) and row.shape == rows[0].shape for row in rows)
@@ -192,7 +180,7 @@ class _List(Form):
 
 
 @dataclass(frozen=True)
-class _Nullable(Form):
+class NullableForm(Form):
     """A null is None, unless it is `masked`: its struct then gives the value and a mask as two fields."""
 
     form: Form
@@ -218,7 +206,7 @@ class _Nullable(Form):
 
 
 @dataclass(frozen=True)
-class Struct(Form):
+class StructForm(Form):
     """A table's row, or a struct inside one."""
 
     fields: Mapping[str, Form]
@@ -228,14 +216,14 @@ class Struct(Form):
     def dtype(self) -> np.dtype[Any]:
         return np.dtype([(f"_{name}", form.dtype) for name, form in self.fields.items()] or [("none", np.dtype("u1"))])
 
-    def only(self, names: Iterable[str] | None) -> "Struct":
+    def only(self, names: Iterable[str] | None) -> "StructForm":
         return self if names is None else replace(self, shown=tuple(name for name in names if name in self.fields))
 
     def pack(self, array: Any, heap: Heap) -> NDArray[Any]:
         records = np.zeros(len(array), self.dtype)
         children = array.columns if hasattr(array, "columns") else bare_array(array).flatten()
         for (name, form), child in zip(self.fields.items(), children, strict=True):
-            if child.null_count and not isinstance(form, _Nullable) and _needs_mask(child.type):
+            if child.null_count and isinstance(form, NumberForm | ListForm) and form.dtype.kind not in "fMm":
                 raise ValueError(f"{brief(name)} has nulls, and the footer says that it has none")
             records[f"_{name}"] = form.pack(child, heap)
         return records
@@ -250,118 +238,11 @@ class Struct(Form):
     def _parts(self, cells: Cells) -> Iterator[tuple[str, Form, Cells]]:
         for name in self.fields if self.shown is None else self.shown:
             form, part = self.fields[name], cells[f"_{name}"]
-            if isinstance(form, _Nullable) and form.masked:
+            if isinstance(form, NullableForm) and form.masked:
                 yield name, form.form, part["value"]
-                yield f"{name}_mask", _Numbers("bool", as_python=True), part["valid"]
+                yield f"{name}_mask", NumberForm("bool", as_python=True), part["valid"]
             else:
                 yield name, form, part
-
-
-def list_columns(forms: Iterable[Struct]) -> dict[str, list[str]]:
-    """For a native index's metadata: the columns that may hold a `ListCell`, which is stored as a plain list."""
-
-    def has_list(form: Form) -> bool:
-        if isinstance(form, _List):
-            return form.container is not None or isinstance(form.item, _List)
-        inner = form.fields.values() if isinstance(form, Struct) else [form.form] if isinstance(form, _Nullable) else []
-        return any(map(has_list, inner))
-
-    names = sorted({name for each in forms for name, form in each.fields.items() if has_list(form)})
-    return {"list_columns": names} if names else {}
-
-
-def row_form(url: str, schema: Any, names: Iterable[str], nulls: Collection[FieldPath] | None) -> Struct:
-    """`nulls` are the fields that are null anywhere in the dataset. With None, all values are Python's own."""
-    images = {}
-    with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        # Only the notes that the `datasets` library leaves tell an image from any other struct.
-        images = _images_in(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-    return _struct(url, [schema.field(name) for name in names], (), images, nulls)
-
-
-def _struct(url: str, fields: Iterable[Any], path: FieldPath, images: Any, nulls: Any) -> Struct:
-    images = images if isinstance(images, dict) else {}
-    forms = {each.name: _form(url, each.type, (*path, each.name), images.get(each.name), nulls) for each in fields}
-    for name, form in forms.items():
-        if isinstance(form, _Nullable) and form.masked and f"{name}_mask" in forms:
-            raise HeadraceError(
-                f"{brief(name)} in {url} has nulls, and its mask would hide the field {brief(name + '_mask')}. "
-                "Leave one of the two out with columns=."
-            )
-    return Struct(forms)
-
-
-def _form(url: str, declared: Any, path: FieldPath, images: Any, nulls: Collection[FieldPath] | None) -> Form:
-    kind, types = bare_type(declared), require_pyarrow().types
-    if nulls is not None and (*path, ITEMS) not in nulls and (numbers := _numeric_form(declared)):
-        return _Nullable(numbers, masked=True) if path in nulls and _needs_mask(kind) else numbers
-    if base := _dtype_of(kind):
-        return _Nullable(_Numbers(base, as_python=np.dtype(base).kind not in "Mm"))
-    if (items := item_type(kind)) is not None:
-        item = _form(url, items, path, images, None)
-        item = replace(item, convert=_pair) if types.is_map(kind) else item  # type: ignore[type-var]
-        return _Nullable(_List(item, list if nulls is None else ListCell))
-    if types.is_struct(kind):
-        if images is True or nulls is None:
-            return _Nullable(_struct(url, kind, path, images, None), convert=_image if images is True else None)
-        return _struct(url, kind, path, images, nulls)
-    if types.is_decimal(kind):
-        return _Nullable(_Bytes(is_text=True), convert=Decimal)
-    if re.search("binary|string|null", str(kind)) and not kind.num_fields:
-        is_uuid = getattr(declared, "extension_name", None) == "arrow.uuid"
-        return _Nullable(_Bytes(is_text="binary" not in str(kind)), convert=_uuid if is_uuid else None)
-    raise HeadraceError(f"headrace can't read {brief(path[0])} in {url}, a {kind}. Leave it out with columns=.")
-
-
-def _numeric_form(declared: Any) -> Form | None:
-    """For a number, or lists of numbers to any depth."""
-    kind = bare_type(declared)
-    if (items := item_type(kind)) is None:
-        return _Numbers(base, base in _PYTHON_DTYPES) if (base := _dtype_of(kind)) else None
-    item = _numeric_form(items)
-    size: int = getattr(kind, "list_size", 0)
-    if not (size and isinstance(item, _Numbers)):
-        return item and _List(item)
-    if getattr(declared, "extension_name", None) != "arrow.fixed_shape_tensor":
-        return _Numbers(item.base, shape=(size, *item.shape))
-    axes = tuple(declared.permutation or range(len(declared.shape)))
-    return _Numbers(item.base, shape=tuple(declared.shape[axis] for axis in axes), axes=axes)
-
-
-def _dtype_of(kind: Any) -> str | None:
-    name = str(kind)
-    if time := re.match(r"(timestamp|date64|duration|time32|time64)\[(\w+)", name):
-        return f"{'M8' if time[1] in ('timestamp', 'date64') else 'm8'}[{time[2]}]"
-    return name if re.fullmatch(r"u?int\d+|bool", name) else _DTYPES.get(name)
-
-
-def _needs_mask(kind: Any) -> bool:
-    """Whether a type is stacked as numbers, and has no NaN or NaT to stand for a null."""
-    form = _numeric_form(kind)
-    return form is not None and form.dtype.kind not in "fMm"
-
-
-def leaves(kind: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, bool]]:
-    """For each of a type's columns in Parquet: its field, and whether its form depends on having nulls."""
-    if (items := item_type(kind)) is not None:
-        yield from (((*path, ITEMS), _needs_mask(kind)) for _ in leaves(items))
-    elif bare_type(kind).num_fields:
-        yield from (leaf for each in bare_type(kind) for leaf in leaves(each.type, (*path, each.name)))
-    else:
-        yield path, _needs_mask(kind)
-
-
-def nulls_in(array: Any, path: FieldPath) -> Iterator[FieldPath]:
-    array = bare_array(array)
-    if item_type(array.type) is None and array.type.num_fields:
-        for each, child in zip(array.type, array.flatten(), strict=True):
-            yield from nulls_in(child, (*path, each.name))
-    elif array.null_count:
-        yield path
-    while item_type(array.type) is not None:
-        array = bare_array(array.flatten())
-        if array.null_count and _needs_mask(array.type):
-            yield (*path, ITEMS)
 
 
 def list_lengths(array: Any) -> Ints:
@@ -371,29 +252,3 @@ def list_lengths(array: Any) -> Ints:
 
 def _spans(counts: Ints) -> Iterable[tuple[int, int]]:
     return pairwise([0, *counts.cumsum().tolist()])
-
-
-def _images_in(feature: Any) -> Any:
-    """True for an image or a list of them, and for a struct the same for each field."""
-    if isinstance(feature, list):
-        return _images_in(feature[0])
-    if not isinstance(kind := feature.get("_type"), str):
-        return {name: _images_in(each) for name, each in feature.items()}
-    if kind == "Image":
-        return bool(feature.get("decode", True))
-    return "feature" in feature and _images_in(feature["feature"])
-
-
-def _image(cell: dict[str, Any]) -> Any:
-    """As the `datasets` library decodes it."""
-    if cell["bytes"] is None and cell["path"] is not None:
-        raise ValueError(f"the image is not in the Parquet file, which has only its path, {brief(cell['path'])}")
-    return None if cell["bytes"] is None else upright(open_image(cell["bytes"]))
-
-
-def _pair(entry: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(entry.values())
-
-
-def _uuid(data: bytes) -> UUID:
-    return UUID(bytes=data)

@@ -12,7 +12,7 @@ from headrace.formats.common.base import ForeignReader, by_group, distinct, edge
 from headrace.formats.common.faults import MAX_UNPACKED_BYTES, checked_count, parsing, too_large
 from headrace.formats.common.files import Derived, File, survey
 from headrace.formats.parquet.arrow import item_type, parse_schema, require_pyarrow, through_pyarrow
-from headrace.formats.parquet.forms import Cells, Struct, list_lengths
+from headrace.formats.parquet.forms import Cells, StructForm, list_lengths
 from headrace.formats.parquet.rows import PackedRows, cells_at, pack
 from headrace.formats.parquet.table import FilePlan, Table
 from headrace.formats.reader import Columns, Reader, Segment
@@ -36,7 +36,7 @@ class ParquetReader(ForeignReader):
         self._groups = _RowGroups(table, edges_of(len(each.rows) for each in summaries))
         numbers = {text: number for number, text in enumerate(table.schemas)}
         self._schema_numbers = np.repeat([numbers[plan.schema] for plan in table.plans], np.diff(self._groups.edges))
-        self._prepared: dict[Columns, tuple[list[Struct], RangeReader[PackedRows]]] = {}
+        self._prepared: dict[Columns, tuple[list[StructForm], RangeReader[PackedRows]]] = {}
 
     def prepare(self, columns: Columns) -> None:
         if columns not in self._prepared:
@@ -44,7 +44,7 @@ class ParquetReader(ForeignReader):
             ranges = self._groups.ranges(partial(self._groups.open_rows, forms))
             self._prepared[columns] = [forms[text] for text in self.table.schemas], ranges
 
-    def forms(self, columns: Columns) -> list[Struct]:
+    def forms(self, columns: Columns) -> list[StructForm]:
         self.prepare(columns)
         return self._prepared[columns][0]
 
@@ -91,7 +91,9 @@ class ParquetReader(ForeignReader):
         )
         return Blocks(self, streams, block_size, boundaries=boundaries)
 
-    def _cells(self, schema: int, groups: Ints, rows: Ints, columns: Columns, hints: ReadHints) -> tuple[Struct, Cells]:
+    def _cells(
+        self, schema: int, groups: Ints, rows: Ints, columns: Columns, hints: ReadHints
+    ) -> tuple[StructForm, Cells]:
         form = self.forms(columns)[schema]
         return form, cells_at(self._prepared[columns][1], form, groups, rows, hints)
 
@@ -129,7 +131,7 @@ class _RowGroups:
     def ranges(self, open_group: Any) -> RangeReader[Any]:
         return RangeReader(int(self.edges[-1]), open_group, self.table.files[0].cache)
 
-    def open_rows(self, forms: Mapping[str, Struct], number: int) -> PackedRows:
+    def open_rows(self, forms: Mapping[str, StructForm], number: int) -> PackedRows:
         file, plan, group = self._find(number)
         form = forms[plan.schema]
 

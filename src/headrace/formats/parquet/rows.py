@@ -13,8 +13,9 @@ from headrace.formats.common.faults import MAX_UNPACKED_BYTES, BadFileError, too
 from headrace.formats.common.files import Derived, File, survey
 from headrace.formats.parquet.arrow import parse_schema, require_pyarrow, schema_text, through_pyarrow
 from headrace.formats.parquet.footer import summarize
-from headrace.formats.parquet.forms import Cells, Form, Heap, Struct, row_form
+from headrace.formats.parquet.forms import Cells, Form, Heap, StructForm
 from headrace.formats.parquet.table import FilePlan, Table
+from headrace.formats.parquet.types import row_form
 from headrace.formats.reader import Columns
 from headrace.order import Ints
 from headrace.storage.hints import ReadHints
@@ -73,7 +74,7 @@ def read_as_python(
 class PackedBatch:
     """Consecutive rows, in a form that is cheap to send to a worker."""
 
-    form: Struct
+    form: StructForm
     first: int
     count: int
     content: bytes
@@ -91,7 +92,7 @@ class PackedBatch:
 class RowPlan:
     """How to read one file straight through, past the cache, or why that can't be done."""
 
-    steps: tuple[FilePlan, Struct] | str
+    steps: tuple[FilePlan, StructForm] | str
 
     def batches(self, file: File) -> Iterator[PackedBatch]:
         if isinstance(self.steps, str):
@@ -138,5 +139,5 @@ def _read_held(held: HeldBytes, blobs: Ints, starts: Ints, sizes: Ints) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _python_form(schema: str, columns: Columns) -> Struct:
+def _python_form(schema: str, columns: Columns) -> StructForm:
     return row_form("an Arrow chunk", parse_schema(schema), parse_schema(schema).names, None).only(columns)

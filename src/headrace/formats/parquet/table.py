@@ -16,7 +16,8 @@ from headrace.formats.common.faults import BadFileError, damaged
 from headrace.formats.common.files import File, Window, survey
 from headrace.formats.parquet.arrow import parse_schema, require_pyarrow, schema_text, through_pyarrow
 from headrace.formats.parquet.footer import Summary, column_chunks, open_parquet, parsed_footer, summarize
-from headrace.formats.parquet.forms import ITEMS, FieldPath, Struct, leaves, list_columns, nulls_in, row_form
+from headrace.formats.parquet.forms import StructForm
+from headrace.formats.parquet.types import ITEMS, FieldPath, leaves, list_columns, nulls_in, row_form
 from headrace.formats.reader import Columns
 from headrace.system.progress import progress_bar
 
@@ -133,7 +134,7 @@ class Table:
         """Files may have other columns than each other."""
         self._promoted = {text for text, own in owns.items() if any(types.get(f.name, f.type) != f.type for f in own)}
 
-    def forms(self, columns: Columns) -> dict[str, Struct]:
+    def forms(self, columns: Columns) -> dict[str, StructForm]:
         """The form of the rows of each schema. Which fields have nulls is decided here, once for all files."""
 
         def nulls_of(number: int) -> list[list[str]]:

@@ -40,7 +40,7 @@ _SCAN_BYTES, _LOCAL_SCAN_BYTES = 1 << 22, 1 << 14
 _PICKLED = ("pkl", "pickle", "pyd", "pth")
 
 
-class _Shard(NamedTuple):
+class _Archive(NamedTuple):
     file: File
     samples: int
     size: int
@@ -124,13 +124,13 @@ def _fields(members: Iterator[tar.Member]) -> Iterator[tuple[str, str, tar.Membe
             yield folder + slash + stem, name.lower(), member
 
 
-def _summarize(file: File) -> _Shard:
+def _summarize(file: File) -> _Archive:
     def summary() -> bytes:
         table = file.derive("tar table", partial(_scan, file))
         facts = _FACTS.unpack(table[-_FACTS.size :])
         return json.dumps([(len(table) - _FACTS.size) // _ROW_BYTES, *facts, codec_of(file.head(tar.BLOCK))]).encode()
 
-    return _Shard(file, *json.loads(file.derive("tar summary", summary)))
+    return _Archive(file, *json.loads(file.derive("tar summary", summary)))
 
 
 def _scan(file: File) -> bytes:
@@ -186,12 +186,12 @@ def _find_samples(url: str, read: Callable[[int, int], bytes]) -> tuple[list[int
     return edges, in_first_archive, digest.intdigest()
 
 
-def _open_table(shards: Sequence[_Shard], number: int) -> Blob:
+def _open_table(shards: Sequence[_Archive], number: int) -> Blob:
     shard = shards[number]
     return Derived(shard.file, "tar table", _ROW_BYTES * shard.samples + _FACTS.size, partial(_scan, shard.file))
 
 
-def _open_archive(shards: Sequence[_Shard], number: int) -> Blob:
+def _open_archive(shards: Sequence[_Archive], number: int) -> Blob:
     file, _, size, _, _, codec = shards[number]
     if codec is None:
         return Stored(file)

@@ -39,7 +39,7 @@ Row = tuple[int | None, Any]
 
 
 @dataclass(frozen=True, repr=False)
-class _Piece:
+class _Rows:
     url: str
     rows: Sequence[Row] | PackedBatch
 
@@ -70,8 +70,8 @@ class RowReader:
         pieces = (piece for item in items for piece in self._pieces(*item))
         return items if len(items) >= _MANY_FILES else pieces, notes
 
-    def __call__(self, item: _Piece | tuple[Path, str, str | RowPlan]) -> Iterator[Any]:
-        for piece in [item] if isinstance(item, _Piece) else self._pieces(*item):
+    def __call__(self, item: _Rows | tuple[Path, str, str | RowPlan]) -> Iterator[Any]:
+        for piece in [item] if isinstance(item, _Rows) else self._pieces(*item):
             rows = piece.rows
             if isinstance(rows, PackedBatch):
                 rows = list(enumerate(map(storable, rows.samples()), rows.first + 1))
@@ -84,23 +84,23 @@ class RowReader:
                 except BadFileError as error:
                     yield LeftOut(piece.place(number), str(error))
 
-    def _pieces(self, file: Path | RemoteFile, url: str, kind: str | RowPlan) -> Iterator[_Piece]:
+    def _pieces(self, file: Path | RemoteFile, url: str, kind: str | RowPlan) -> Iterator[_Rows]:
         rows: list[Row] = []
         length = 0
         try:
             if isinstance(kind, RowPlan):
-                yield from (_Piece(url, batch) for batch in kind.batches(_opened(file)))
+                yield from (_Rows(url, batch) for batch in kind.batches(_opened(file)))
                 return
             for number, row in self._rows(_opened(file), url, kind):
                 rows.append((number, row))
                 length += len(row) if isinstance(row, str) else _length(row)
                 if len(rows) == _PIECE_ROWS or length >= _PIECE_LENGTH:
-                    yield _Piece(url, rows)
+                    yield _Rows(url, rows)
                     rows, length = [], 0
         except (BadFileError, DamagedFileError) as error:
             rows.append((None, BadFileError(str(error).replace(url, "it"))))
         if rows:
-            yield _Piece(url, rows)
+            yield _Rows(url, rows)
 
     def _rows(self, file: File, url: str, kind: str) -> Iterator[Row]:
         whole = kind == "text" and not self.by_line
