@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.datasets.mixtures import CombinedStreamingDataset, ParallelStreamingDataset
+    from headrace.datasets.sample_info import get_sample_info
     from headrace.datasets.splits import train_test_split
     from headrace.datasets.streaming import StreamingDataset
     from headrace.datasets.tokens import TokensLoader
@@ -39,6 +40,7 @@ _HOMES = {
     "TokensLoader": "datasets.tokens",
     "Topology": "topology",
     "VertexAIEnvironment": "lightning.vertex",
+    "get_sample_info": "datasets.sample_info",
     "list_files": "prepare.inputs.files",
     "map": "prepare.map",
     "merge_datasets": "prepare.merge",
@@ -61,6 +63,7 @@ __all__ = [
     "TokensLoader",
     "Topology",
     "VertexAIEnvironment",
+    "get_sample_info",
     "list_files",
     "map",
     "merge_datasets",

@@ -2,23 +2,19 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Dataset, Subset
 
 from headrace.datasets.prefetching import read_around_bytes
+from headrace.datasets.sample_info import DrawnScope
+from headrace.datasets.seeding import Generators, globals_restored
 from headrace.datasets.sources import Catalog, IndexedSource, Source, StoredSource
 from headrace.datasets.stacks import interleave, same_form
-from headrace.datasets.transforms import (
-    Function,
-    Seeds,
-    apply,
-    generator_states,
-    generators_restored,
-    seed_generators,
-    seeds_from,
-)
+from headrace.datasets.transforms import Function, apply
 from headrace.errors import HeadraceError, brief, log
 from headrace.order import Ints
 from headrace.order.integers import Words, hash_each, hash_key
@@ -53,6 +49,8 @@ class SampleMaker:
             zip(catalog.sources, map(read_around_bytes, catalog.sources, stream.tracks), strict=True)
         )
         self._keys = np.array([hash_key(_SAMPLE_SEEDS, stream.seed, track.key) for track in stream.tracks], np.uint64)
+        self.generators: dict[Source | None, Generators] = {}
+        """Those of each source's code, and under None, those of a parallel dataset's transform."""
 
     @property
     def can_stack(self) -> bool:
@@ -80,33 +78,73 @@ class SampleMaker:
             places.append(where)
         return stacks[0] if len(stacks) == 1 else interleave(stacks, places)
 
-    def samples(self, draws: Draws, replaced: list[str], hints: ReadHints = NO_HINTS) -> list[Any]:
-        """The finished samples. `replaced` gets a line for each one that failed and was replaced."""
+    def samples(
+        self, draws: Draws, replaced: list[str], hints: ReadHints = NO_HINTS, step: int | None = None
+    ) -> list[Any]:
+        """The finished samples. One that fails and is replaced gets a line in `replaced`, and its draw is changed."""
         if not self.catalog.runs_user_code:
-            return self._samples(draws, replaced, hints)
-        with generators_restored():
-            return self._samples(draws, replaced, hints)
+            return self._samples(draws, replaced, hints, step)
+        with globals_restored():
+            return self._samples(draws, replaced, hints, step)
 
-    def _samples(self, draws: Draws, replaced: list[str], hints: ReadHints) -> list[Any]:
+    def scope(self, draws: Draws, keys: Sequence[int], step: int | None) -> DrawnScope:
+        return DrawnScope(partial(self._describe, draws), keys, step)
+
+    def name(self, draws: Draws, place: int) -> str:
+        """One of these samples, for a message."""
+        parts = draws[:, place].reshape(3, -1).T.tolist()
+        return " with ".join(f"sample {_name(self.catalog.sources[number], index)}" for number, _, index in parts)
+
+    def _describe(self, draws: Draws) -> list[NDArray[Any]]:
+        flat = draws.reshape(3, -1)
+        indices = np.empty(flat.shape[1], np.int64)
+        for source, where in self._by_source(flat):
+            indices[where] = source.stored_indices(flat[2, where])
+        return [self._names[draws[0]], indices.reshape(draws.shape[1:]), draws[1].copy()]
+
+    @cached_property
+    def _names(self) -> NDArray[Any]:
+        names = [source.name or number for number, source in enumerate(self.catalog.sources)]
+        return np.array(names, object if len(set(map(type, names))) > 1 else None)
+
+    def _generators_of(self, source: Source | None) -> Generators:
+        if source not in self.generators:
+            own = () if source and self.catalog.kind == "parallel" else self.catalog.transforms
+            self.generators[source] = Generators(source, own)
+        return self.generators[source]
+
+    def _samples(self, draws: Draws, replaced: list[str], hints: ReadHints, step: int | None) -> list[Any]:
         if draws.ndim == 2:
-            return self._finished(draws, self.catalog.transforms, replaced, hints)
-        parts = [self._finished(draws[..., number], (), replaced, hints) for number in range(draws.shape[2])]
+            return self._finished(draws, self.catalog.transforms, replaced, hints, step)
+        keys = hash_each(self._sample_keys(draws[..., 0]), 0)
+        parts = [self._finished(draws[..., number], (), replaced, hints, step) for number in range(draws.shape[2])]
         samples = list(zip(*parts, strict=True))
         if self.catalog.transforms:
-            for place, seeds in enumerate(seeds_from(hash_each(self._sample_keys(draws[..., 0]), 0))):
-                seed_generators(seeds)
-                try:
-                    samples[place] = apply(self.catalog.transforms, samples[place])
-                except Exception as error:
-                    raise _blamed(error, f"The transform failed on the samples {draws[2, place].tolist()}") from error
+            generators, scope = self._generators_of(None), self.scope(draws, keys.tolist(), step)
+            with generators.owned_restored(), scope:
+                for place, seeds in enumerate(generators.seeds(keys)):
+                    scope.place, scope.asked = place, None
+                    generators.seed(seeds)
+                    try:
+                        samples[place] = apply(self.catalog.transforms, samples[place])
+                    except Exception as error:
+                        raise blamed(error, f"The transform failed on {self.name(draws, place)}") from error
         return samples
 
     def _finished(
-        self, draws: Draws, transforms: Sequence[Function], replaced: list[str], hints: ReadHints
+        self, draws: Draws, transforms: Sequence[Function], replaced: list[str], hints: ReadHints, step: int | None
     ) -> list[Any]:
         samples: list[Any] = [None] * draws.shape[1]
         for source, where in self._by_source(draws):
-            finished = self._of_source(source, draws[:, where], transforms, replaced, hints)
+            generators = self._generators_of(source)
+            while True:
+                own, lines = draws[:, where], list[str]()
+                finished = self._of_source(source, own, transforms, lines, hints, step)
+                if not generators.found_more():  # Otherwise these samples drew from one that was not seeded.
+                    break
+            if lines:
+                draws[:, where] = own
+                replaced += lines
             if len(where) == len(samples):
                 return finished
             for place, sample in zip(where.tolist(), finished, strict=True):
@@ -114,20 +152,46 @@ class SampleMaker:
         return samples
 
     def _of_source(
-        self, source: Source, draws: Draws, transforms: Sequence[Function], replaced: list[str], hints: ReadHints
+        self,
+        source: Source,
+        draws: Draws,
+        transforms: Sequence[Function],
+        replaced: list[str],
+        hints: ReadHints,
+        step: int | None,
     ) -> list[Any]:
-        stored = self._get_items(source, draws) if source in self._batched else None
+        stored = self._get_items(source, draws, step) if source in self._batched else None
         finish: Finish = _as_it_is
         if stored is None:
             stored, finish = self._read(source, draws[2], hints), _finisher(source)
-        if stored is not None and not transforms and (finish is _as_it_is or not source.runs_user_code):
+        runs_user_code = bool(transforms) or (finish is not _as_it_is and source.runs_user_code)
+        if stored is not None and not runs_user_code:
             return stored
-        keys = self._sample_keys(draws)
-        each = zip(stored or [_UNREAD] * len(keys), draws[2].tolist(), keys.tolist(), seeds_from(keys), strict=True)
+        samples = list(stored or [_UNREAD] * draws.shape[1])
+        keys, generators, thread = self._sample_keys(draws), self._generators_of(source), threading.get_ident()
+        scope = self.scope(draws, keys.tolist(), step)
         try:
-            return [_finish(source, finish, transforms, *sample, replaced) for sample in each]
+            with generators.owned_restored(), scope:
+                for place, (index, seeds) in enumerate(zip(draws[2].tolist(), generators.seeds(keys), strict=True)):
+                    sample, attempt = samples[place], 1
+                    while True:
+                        meter.samples[thread] = source, index
+                        scope.place, scope.asked = place, None
+                        try:
+                            if sample is _UNREAD:
+                                sample = source.read(np.array([index]))[0]
+                            if runs_user_code:
+                                generators.seed(seeds)
+                            samples[place] = apply(transforms, finish(index, sample))
+                            break
+                        except HeadraceError:
+                            raise  # A fault of storage or of set-up, which another sample would only hide.
+                        except Exception as error:
+                            index = _replacement(source, index, error, int(keys[place]), attempt, replaced)
+                        draws[2, place], scope.columns, sample, attempt = index, None, _UNREAD, attempt + 1
         finally:
-            meter.samples.pop(threading.get_ident(), None)
+            meter.samples.pop(thread, None)
+        return samples
 
     def _read(self, source: Source, indices: Ints, hints: ReadHints) -> list[Any] | None:
         """None if one of the samples can't be decoded."""
@@ -145,20 +209,30 @@ class SampleMaker:
             return None
         return samples
 
-    def _get_items(self, source: Source, draws: Draws) -> list[Any] | None:
+    def _get_items(self, source: Source, draws: Draws, step: int | None) -> list[Any] | None:
         """What the dataset's `__getitems__` gives, or None if its samples must be made one by one from now on."""
         assert isinstance(source, IndexedSource)
-        seed_generators(seeds_from(self._sample_keys(draws[:, :1]))[0])
-        before, indices = generator_states(), draws[2].tolist()
-        try:
-            items = source.dataset.__getitems__(indices)
-        except HeadraceError:
-            raise
-        except Exception as error:
-            raise _blamed(error, f"__getitems__ of {source.label} failed on the samples {brief(indices)}") from error
+        keys, generators, indices = self._sample_keys(draws[:, :1]), self._generators_of(source), draws[2].tolist()
+        scope = self.scope(draws, keys.tolist(), step)
+        scope.place = 0
+        with generators.owned_restored(), scope:
+            generators.seed(generators.seeds(keys)[0])
+            before = generators.states()
+            try:
+                items = source.dataset.__getitems__(indices)
+            except HeadraceError:
+                raise
+            except Exception as error:
+                raise blamed(error, f"__getitems__ of {source.label} failed on the samples {brief(indices)}") from error
+            has_drawn = generators.states() != before
         if isinstance(items, list) and len(items) == len(indices):
-            # If it draws random numbers, each sample needs its own seed to be the same on any topology.
-            is_usable = generator_states() == before
+            # Each sample needs its own seed and info to be the same on any topology.
+            is_usable = not has_drawn and not scope.asked
+        elif scope.asked and self._takes_ready_batches:
+            raise HeadraceError(
+                f"__getitems__ of {source.label} makes a whole batch, so get_sample_info() can't name one sample "
+                "there. Have it return a list of samples, or move that work to batch_transform."
+            )
         else:
             is_usable = self._takes_ready_batches
         if not is_usable:
@@ -204,45 +278,29 @@ def _as_it_is(index: int, sample: Any) -> Any:
     return sample
 
 
-def _blamed(error: Exception, failure: str, advice: str = "") -> HeadraceError:
+def blamed(error: Exception, failure: str, advice: str = "") -> HeadraceError:
     """An error of the same type that names the samples. A fault of the system is raised as that instead."""
     raise_if_system_fault(error)
     return recast(error, f"{failure}: {error!r}.{advice}")
 
 
-def _finish(
-    source: Source,
-    finish: Finish,
-    transforms: Sequence[Function],
-    stored: Any,
-    index: int,
-    key: int,
-    seeds: Seeds,
-    replaced: list[str],
-) -> Any:
-    for attempt in range(1, _MAX_ATTEMPTS + 1):
-        meter.samples[threading.get_ident()] = source, index
-        try:
-            if stored is _UNREAD:
-                stored = source.read(np.array([index]))[0]
-            if transforms or source.runs_user_code:
-                seed_generators(seeds)
-            return apply(transforms, finish(index, stored))
-        except HeadraceError:
-            raise  # A fault of storage or of set-up, which another sample would only hide.
-        except Exception as error:
-            failure = f"Sample {index} of {source.label} could not be decoded or transformed"
-            if not source.replaces_failures:
-                advice = ' Mend it, or pass on_error="replace".' if isinstance(source, StoredSource) else ""
-                raise _blamed(error, failure, advice) from error
-            if attempt == _MAX_ATTEMPTS:
-                raise _blamed(error, failure, f" So did {attempt - 1} others in a row. Check the transform.") from error
-            raise_if_system_fault(error)
-            failure += f": {error!r}"
-        # Chosen from the failed sample alone, so that every topology makes the same choice.
-        index, stored = hash_key(key, attempt) % source.count, _UNREAD
-        replaced.append(f"{failure}. Sample {index} takes its place.")
-    raise AssertionError("The last attempt returns or raises.")
+def _name(source: Source, index: int) -> str:
+    return f"{source.stored_index(index)} of {source.label}"
+
+
+def _replacement(source: Source, index: int, error: Exception, key: int, attempt: int, replaced: list[str]) -> int:
+    """The sample to take the place of one that has failed. It raises if there is to be none."""
+    failure = f"Sample {_name(source, index)} could not be decoded or transformed"
+    if not source.replaces_failures:
+        advice = ' Mend it, or pass on_error="replace".' if isinstance(source, StoredSource) else ""
+        raise blamed(error, failure, advice) from error
+    if attempt == _MAX_ATTEMPTS:
+        raise blamed(error, failure, f" So did {attempt - 1} others in a row. Check the transform.") from error
+    raise_if_system_fault(error)
+    # Chosen from the failed sample alone, so that every topology makes the same choice.
+    index = hash_key(key, attempt) % source.count
+    replaced.append(f"{failure}: {error!r}. Sample {source.stored_index(index)} takes its place.")
+    return index
 
 
 class ReplacementCount:

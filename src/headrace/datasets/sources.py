@@ -4,12 +4,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import xxhash
+from torch.utils.data import Subset
 
+from headrace.datasets.sample_info import IndexScope
 from headrace.datasets.transforms import Function, apply
 from headrace.formats.reader import Columns, Pin, Reader, Segment
 from headrace.order import Ints
@@ -86,6 +88,13 @@ class Source(ABC):
         """Where the fingerprint has only names and sizes: a hash of some of the bytes too."""
         return ""
 
+    @abstractmethod
+    def stored_indices(self, indices: Ints) -> Ints:
+        """The numbers that name these samples for good, whatever view they are seen through."""
+
+    def stored_index(self, index: int) -> int:
+        return int(self.stored_indices(np.array([index]))[0])
+
     def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
         """Whatever can be done for many samples at once, and without the user's code."""
         return [None] * len(indices)
@@ -114,6 +123,12 @@ class IndexedSource(Source):
     def segments(self) -> Sequence[Segment]:
         # Nothing is known of where its samples lie, so none are kept together: each counts as a whole run.
         return [Segment(self.length, self.length << 40, "")]
+
+    def stored_indices(self, indices: Ints) -> Ints:
+        dataset = self.dataset
+        while type(dataset) is Subset:
+            indices, dataset = np.array([int(dataset.indices[each]) for each in indices.tolist()]), dataset.dataset
+        return indices
 
     def finish(self, index: int, stored: Any) -> Any:
         return self.dataset[index]
@@ -169,6 +184,9 @@ class StoredSource(Source):
     def runs_user_code(self) -> bool:
         return bool(self.transforms) or self.subclass is not None
 
+    def stored_indices(self, indices: Ints) -> Ints:
+        return self.view.ids(indices)
+
     def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
         return self.reader.read(self.view.ids(indices), self.columns, hints)
 
@@ -188,7 +206,8 @@ class StoredSource(Source):
         """One sample, transformed."""
         ready, _read_already.sample = _read_already.sample, None
         stored = ready[2] if ready and ready[:2] == (self.view, index) else self.read(np.array([index]))[0]
-        return apply(self.transforms, stored)
+        with IndexScope(self.name, partial(self.stored_index, index)):
+            return apply(self.transforms, stored)
 
 
 Kind = Literal["concatenated", "weighted", "parallel"]

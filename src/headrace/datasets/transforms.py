@@ -1,42 +1,58 @@
-"""The forms that a transform may take, and the seeding that makes random ones repeatable."""
+"""The forms that a transform may take."""
 
-import pickle
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
-import numpy as np
-import torch
-
+from headrace.datasets.sample_info import rng_state
+from headrace.datasets.seeding import Generators
 from headrace.errors import HeadraceError, brief
-from headrace.order.integers import Words, hash_each
 
 Function = Callable[[Any], Any]
 Transform = Function | Sequence[Function] | Mapping[str, Function | Sequence[Function]]
-Seeds = Sequence[int]
-"""One seed each for torch, NumPy and `random`."""
+
+_SAMPLES_ALWAYS_WATCHED = 8
 
 
 def as_functions(name: str, transform: Transform | None) -> tuple[Function, ...]:
     """A transform in any form, as functions to apply in turn."""
-    if transform is None:
-        return ()
-    if callable(transform):
-        return (transform,)
-    if isinstance(transform, Mapping):
-        return tuple(
-            _OnField(key, function) for key, each in transform.items() for function in as_functions(name, each)
-        )
-    if isinstance(transform, list | tuple):
-        return tuple(function for each in transform for function in as_functions(name, each))
-    raise HeadraceError(f"{name} must be a callable, a list of them or {{field: callable}}, not {brief(transform)}.")
+    steps = list(_steps(name, transform, ()))
+    functions = []
+    watches: dict[int, _DrawWatch] = {}
+    for keys, function in steps:
+        uses = [number for number, (fields, other) in enumerate(steps) if fields and _is_same(function, other)]
+        if keys and len({steps[number][0] for number in uses}) > 1:
+            function = _Watched(keys, function, watches.setdefault(uses[0], _DrawWatch(function)))
+        for key in reversed(keys):
+            function = _OnField(key, function)
+        functions.append(function)
+    return tuple(functions)
 
 
 def apply(transforms: Sequence[Function], sample: Any) -> Any:
     for function in transforms:
         sample = function(sample)
     return sample
+
+
+def _steps(name: str, transform: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Function]]:
+    """Each callable, with the keys that lead to its field."""
+    if callable(transform):
+        yield keys, transform
+    elif isinstance(transform, Mapping):
+        for key, each in transform.items():
+            yield from _steps(name, each, (*keys, key))
+    elif isinstance(transform, list | tuple):
+        for each in transform:
+            yield from _steps(name, each, keys)
+    elif transform is not None:
+        raise HeadraceError(
+            f"{name} must be a callable, a list of them or {{field: callable}}, not {brief(transform)}."
+        )
+
+
+def _is_same(first: Function, second: Function) -> bool:
+    return first is second or (isinstance(first, MethodType | BuiltinMethodType) and first == second)
 
 
 class _OnField:
@@ -50,33 +66,43 @@ class _OnField:
         return {**sample, self._key: self._function(sample[self._key])}
 
 
-def seeds_from(keys: Words) -> list[Seeds]:
-    """Different seeds for the three generators: NumPy and torch would draw the same numbers from the same one."""
-    seeds: list[Seeds] = (hash_each(keys[:, None], np.arange(3)) >> np.uint64(32)).tolist()
-    return seeds
+class _DrawWatch:
+    """Stops a callable that draws random numbers for two fields: the user may have meant one draw for both."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self._generators = function, Generators(function)
+        self._drew_for: dict[str, None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._function,)
+
+    def call(self, field: str, value: Any) -> Any:
+        before = self._generators.states(), rng_state()
+        value = self._function(value)
+        if before != (self._generators.states(), rng_state()):
+            self._drew_for[field] = None
+        if len(self._drew_for) > 1:
+            raise HeadraceError(
+                f"{brief(self._function)} draws random numbers, and is the transform of both "
+                f"{' and '.join(self._drew_for)}, so each would get another draw. For the same draw, as for an image "
+                "and its mask, give one transform of the whole sample. For independent draws, give each field an "
+                "object of its own, such as functools.partial(transform)."
+            )
+        return value
 
 
-def seed_generators(seeds: Seeds) -> None:
-    # Not torch.manual_seed: it is a hundred times slower, and reseeds the accelerators too.
-    torch.default_generator.manual_seed(seeds[0])
-    np.random.seed(seeds[1])
-    random.seed(seeds[2])
+class _Watched:
+    """One field's use of a shared callable. Comparing states is slow, so it is watched less and less often."""
 
+    def __init__(self, keys: tuple[str, ...], function: Function, watch: _DrawWatch) -> None:
+        self._keys, self._function, self._watch, self._calls = keys, function, watch, 0
 
-def generator_states() -> bytes:
-    """Equal for as long as nothing draws from the global generators, or seeds them otherwise."""
-    return pickle.dumps(
-        (torch.default_generator.get_state().numpy(), np.random.get_state(legacy=False), random.getstate())
-    )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._keys, self._function, self._watch)
 
-
-@contextmanager
-def generators_restored() -> Iterator[None]:
-    """Leave the model's own random state as it was."""
-    states = torch.default_generator.get_state(), np.random.get_state(legacy=False), random.getstate()
-    try:
-        yield
-    finally:
-        torch.default_generator.set_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+    def __call__(self, value: Any) -> Any:
+        calls = self._calls
+        is_watched = calls < _SAMPLES_ALWAYS_WATCHED or not calls & (calls - 1)
+        value = self._watch.call(".".join(map(brief, self._keys)), value) if is_watched else self._function(value)
+        self._calls = calls + 1
+        return value

@@ -72,7 +72,10 @@ class DataModuleBase:
         seed: Decides the order and every random transform. By default, the value of `seed_everything`, or else 42.
         train_transform: A callable on the sample, a list of them, or `{field: callable}`.
         eval_transform: The same, outside training.
+        train_batch_transform: Runs in the worker on each collated training batch, as for MixUp. In the same forms.
+        eval_batch_transform: The same, outside training.
         collate_fn: Makes a batch from a list of samples.
+        eval_collate_fn: Takes the place of `collate_fn` outside training.
         item_loader: `TokensLoader(block_size)`, for the paths and URLs.
         columns: The fields to decode, for the paths and URLs.
         weights: The share of each of the `train` sources.
@@ -102,7 +105,10 @@ class DataModuleBase:
         seed: int | None = None,
         train_transform: Transform | None = None,
         eval_transform: Transform | None = None,
+        train_batch_transform: Transform | None = None,
+        eval_batch_transform: Transform | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        eval_collate_fn: Callable[[list[Any]], Any] | None = None,
         item_loader: TokensLoader | None = None,
         columns: list[str] | None = None,
         weights: list[float] | None = None,
@@ -123,7 +129,10 @@ class DataModuleBase:
         self._preferences = checked_preferences(shuffle, seed)
         self._train_transforms = as_functions("train_transform", train_transform)
         self._eval_transforms = as_functions("eval_transform", eval_transform)
-        self._collate_fn, self._pad_last, self._pin_memory = collate_fn, pad_last, pin_memory
+        self._train_batch_transforms = as_functions("train_batch_transform", train_batch_transform)
+        self._eval_batch_transforms = as_functions("eval_batch_transform", eval_batch_transform)
+        self._collate_fn, self._eval_collate_fn = collate_fn, eval_collate_fn or collate_fn
+        self._pad_last, self._pin_memory = pad_last, pin_memory
         self._weights, self._val_split, self._skips = weights, val_split, _checked_skips(skip_steps)
         self._opening: dict[str, Any] = {
             "item_loader": item_loader,
@@ -171,6 +180,8 @@ class DataModuleBase:
         loader = self._loader(
             dataset,
             self._train_transforms,
+            collate_fn=self._collate_fn,
+            batch_transform=self._train_batch_transforms,
             batch_size=self.batch_size,
             global_batch_size=self.global_batch_size,
             shuffle=True if unsaid else self._preferences.shuffle,
@@ -284,7 +295,8 @@ class DataModuleBase:
             parts = Topology.detect(trainer).world_size * (trainer.accumulate_grad_batches if trainer else 1)
             size = max(1, self.global_batch_size // parts)
         options = {"batch_size": size, "shuffle": False, "drop_last": False, "pad_last": self._pad_last}
-        loaders = [self._loader(dataset, self._eval_transforms, **options) for dataset in self._datasets(name)]
+        hooks = {"collate_fn": self._eval_collate_fn, "batch_transform": self._eval_batch_transforms}
+        loaders = [self._loader(dataset, self._eval_transforms, **options, **hooks) for dataset in self._datasets(name)]
         for loader in loaders:
             loader.session.batching = replace(loader.session.batching, repeats_first_epoch=True)
         return loaders[0] if len(loaders) == 1 else loaders
@@ -297,7 +309,6 @@ class DataModuleBase:
             seed=self._preferences.seed,
             num_workers=self._default_workers() if self.num_workers is None else self.num_workers,
             persistent_workers=True,
-            collate_fn=self._collate_fn,
             pin_memory=on_cuda if self._pin_memory is None else self._pin_memory,
             **options,
         )

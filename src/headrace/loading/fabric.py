@@ -74,9 +74,9 @@ class LoaderOnFabric:
     def skip(self, steps: int) -> None:
         self._session().skip(steps)
 
-    def batch_at(self, step: int) -> Any:
+    def batch_at(self, step: int, part: int | None = None) -> Any:
         self._session()
-        return self.loader.batch_at(step)
+        return self.loader.batch_at(step, part)
 
     def _session(self) -> Session:
         """The session, told of this host. That may be put off, so that `on` can come before `launch`."""

@@ -12,6 +12,7 @@ from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import catalog_of
 from headrace.datasets.planning import Plan, checked_preferences
 from headrace.datasets.sources import Catalog
+from headrace.datasets.transforms import Transform, as_functions
 from headrace.errors import HeadraceError
 from headrace.loading.fabric import LoaderOnFabric
 from headrace.loading.hosts import Batching
@@ -68,6 +69,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         pad_last: Give every batch the full shape, as a dict with a boolean `sample_mask`.
         num_workers: The processes that make batches. They have no effect on what the batches hold.
         topology: The ranks to deal to, if not those that are detected.
+        batch_transform: Runs in the worker on each collated batch. A callable, a list of them, or `{field: callable}`.
         timeout: The seconds to wait for a worker. 0 means half an hour.
         generator: Its initial seed stands in for `seed`, on one rank.
         in_order: Batches come in order either way.
@@ -90,6 +92,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         num_workers: int = 0,
         topology: Topology | None = None,
         collate_fn: Collate | None = None,
+        batch_transform: Transform | None = None,
         pin_memory: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
@@ -115,6 +118,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
             raise HeadraceError("pad_last fills the last step up, and drop_last leaves it out. Choose one.")
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise HeadraceError(f"timeout must be 0 or more seconds, but is {timeout}.")
+        as_functions("batch_transform", batch_transform)
+        self.batch_transform = batch_transform
         asked = checked_preferences(shuffle, seed, False if pad_last else drop_last, topology)
         batching = Batching(
             batch_size=batch_size,
@@ -161,14 +166,19 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         """
         return LoaderOnFabric(self, fabric, input_sharding)
 
-    def batch_at(self, step: int) -> Any:
+    def batch_at(self, step: int, part: int | None = None) -> Any:
         """The batch of all ranks in a past or future step, with its augmentations. The position does not move.
 
         Steps count from 0 at the start of the run, as `trainer.global_step` does inside `training_step`.
+
+        `collate_fn` and `batch_transform` see one rank's batch at a time. To rebuild such a batch exactly, give `part`:
+        the rank times the accumulated batches, plus the batch's number among those.
         """
         session = self.session
-        draws, masks = session.draws_at(step), session.batching.pad_last
-        return make_batch(session.plan.catalog, session.stream, draws, step, self.collate_fn, masks=masks)
+        ticket, masks = session.ticket_at(step, part), session.batching.pad_last
+        return make_batch(
+            session.plan.catalog, session.stream, ticket, self.collate_fn, self.batch_transform, masks=masks
+        )
 
     def make_batches(self, session: Session, start: Position) -> Batches:
         given = {each.name: getattr(self, each.name, None) for each in fields(MakingOptions)}

@@ -63,7 +63,7 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
 
     def batch_at(self, step: int) -> list[int]:
         """The indices of all ranks in a step, counted from 0 at the start of the run."""
-        indices: list[int] = self.session.draws_at(step)[2].tolist()
+        indices: list[int] = self.session.ticket_at(step).draws[2].tolist()
         return indices
 
     def make_batches(self, session: Session, start: Position) -> Batches:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import takewhile
 
 from headrace.arguments import whole_number
 from headrace.datasets.planning import Plan
 from headrace.errors import HeadraceError, log, warn
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.state import MAX_COUNT, Anchor, Pace
-from headrace.order.schedule import Position, Schedule
-from headrace.order.streams import Draws, Stream
+from headrace.order.dealing import Ranks
+from headrace.order.schedule import Position, Schedule, Ticket
+from headrace.order.streams import Stream
 from headrace.topology import Topology
 
 
@@ -69,16 +71,43 @@ def at_pace(stream: Stream, pace: Pace, skips: Mapping[int, int]) -> Schedule:
     )
 
 
-def replayed_draws(stream: Stream, anchor: Anchor, step: int, skips: Mapping[int, int]) -> Draws:
-    """The draws of all ranks in a step, at the pace that the run has kept since its anchor."""
+def replay(stream: Stream, anchor: Anchor, step: int, skips: Mapping[int, int]) -> Schedule:
+    """The schedule that leads from the anchor to this step, at the pace that the run has kept."""
     if step < anchor.position.step or not anchor.pace.global_batch:
         raise HeadraceError(
             f"Step {step} comes before step {anchor.position.step}, where the batch size, the data or the mix last "
             "changed, or steps were skipped. Load a checkpoint from before that."
         )
     whole_number("step", step, least=0, most=MAX_COUNT // anchor.pace.global_batch)
-    schedule = at_pace(stream, anchor.pace, skips)
-    return schedule.whole_step(schedule.advance(anchor.position, step - anchor.position.step))
+    return at_pace(stream, anchor.pace, skips)
+
+
+def dealt_as(schedule: Schedule, batching: Batching, host: Host, topology: Topology) -> Schedule:
+    """The same steps, cut into batches as this loader cuts them."""
+    ranks, accumulate, size = topology.world_size, host.accumulate or batching.accumulate, schedule.global_batch
+    if size % (ranks * accumulate) or batching.batch_size not in (None, size // (ranks * accumulate)):
+        raise HeadraceError(
+            f"This step had {size} samples, which are not this loader's batches on {ranks} rank(s) with {accumulate} "
+            "accumulated batch(es) each. For part=, give the loader the run's topology= and accumulate_grad_batches=."
+        )
+    return replace(schedule, topology=topology, accumulate=accumulate, pad_last=batching.pad_last)
+
+
+def part_of_step(schedule: Schedule, position: Position, part: int) -> Ticket:
+    """One batch of the step that starts here. They are counted rank by rank."""
+    topology = schedule.topology
+
+    def batches_of(rank: int) -> list[Ticket]:
+        own = replace(schedule, topology=Ranks(rank, topology.world_size, topology.ranks_per_node))
+        return list(takewhile(lambda ticket: ticket.step == position.step, own.tickets(position)))
+
+    each, part = len(batches_of(0)), whole_number("part", part, least=0)
+    if part >= each * topology.world_size:
+        raise HeadraceError(
+            f"Step {position.step} has no part {part}: it has {each} batch(es) on each of {topology.world_size} "
+            "rank(s). If the run had more, give the loader its topology= and accumulate_grad_batches=."
+        )
+    return batches_of(part // each)[part % each]
 
 
 def check_repeats(plan: Plan, schedule: Schedule, position: Position, *, may_evaluate: bool) -> None:

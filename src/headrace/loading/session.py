@@ -19,7 +19,7 @@ from headrace.loading.resuming import fresh_state, resumed_state
 from headrace.loading.state import MAX_COUNT, Anchor, State
 from headrace.loading.state_checks import check_fit, checked_state
 from headrace.order.schedule import Position, Schedule, Ticket
-from headrace.order.streams import Draws, Stream
+from headrace.order.streams import Stream
 from headrace.topology import Topology
 
 Batches = Generator[tuple[Ticket, Any], None, None]
@@ -242,16 +242,25 @@ class Session:
             self._merged += self._position.step - step
             self.move_to(self._position._replace(step=step))
 
-    def draws_at(self, step: int) -> Draws:
-        """The draws of all ranks in a past or future step."""
+    def ticket_at(self, step: int, part: int | None = None) -> Ticket:
+        """One batch of a past or future step, or with no `part`, the draws of all ranks."""
         step = whole_number("step", step, least=0)
         sized = self.batching.batch_size or self.batching.global_batch_size
         skips = {at: steps for at, steps in self.batching.skips.items() if at >= self._position.step}
         is_planned = not self._anchor.pace.global_batch or (sized and step >= self._position.step and not self._merges)
         if is_planned and step >= self._position.step:
-            whole_number("step", step, least=0, most=MAX_COUNT // self.schedule.global_batch)
-            return self.schedule.whole_step(self.schedule.advance(self._position, step - self._position.step))
-        return scheduling.replayed_draws(self.stream, self._anchor, step, skips)
+            schedule, start = self.schedule, self._position
+            whole_number("step", step, least=0, most=MAX_COUNT // schedule.global_batch)
+        else:
+            schedule, start = scheduling.replay(self.stream, self._anchor, step, skips), self._anchor.position
+        if part is None:
+            draws = schedule.whole_step(schedule.advance(start, step - start.step))
+            return Ticket(draws, draws.shape[1], step, 0, None, False)
+        if self._merges:
+            raise HeadraceError("part= can't be used once a run's accumulation has varied. Leave it out.")
+        topology = self.plan.preferences.topology or self.host.topology or Topology.detect()
+        schedule = scheduling.dealt_as(schedule, self.batching, self.host, topology)
+        return scheduling.part_of_step(schedule, schedule.advance(start, step - start.step), part)
 
     def for_evaluation(self) -> "Session":
         """A session that gives every sample each time, whatever this one is doing."""

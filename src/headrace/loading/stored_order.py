@@ -8,6 +8,7 @@ import numpy as np
 from headrace.datasets.sources import Preferences
 from headrace.loading.loader import StreamingDataLoader
 from headrace.loading.making.supply import make_batch
+from headrace.order.schedule import Ticket
 
 
 class BatchesInStoredOrder:
@@ -15,7 +16,7 @@ class BatchesInStoredOrder:
         plan, batching = loader.session.plan, loader.session.batching
         self._plan = replace(plan, asked=Preferences(shuffle=False, drop_last=False).over(plan.asked))
         self._stream = self._plan.stream(self._plan.fresh_tracks())
-        self._collate_fn, self._masks = loader.collate_fn, batching.pad_last
+        self._hooks, self._masks = (loader.collate_fn, loader.batch_transform), batching.pad_last
         self._size = batching.batch_size or batching.global_batch_size or 1
 
     def __len__(self) -> int:
@@ -24,4 +25,5 @@ class BatchesInStoredOrder:
     def __getitem__(self, number: int) -> Any:
         catalog = self._plan.catalog
         draws = self._stream.draws(0, np.arange(number * self._size, min((number + 1) * self._size, catalog.size)))
-        return make_batch(catalog, self._stream, draws, number, self._collate_fn, masks=self._masks)
+        ticket = Ticket(draws, draws.shape[1], number, 0, None, False)
+        return make_batch(catalog, self._stream, ticket, *self._hooks, masks=self._masks)

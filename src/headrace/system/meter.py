@@ -68,7 +68,8 @@ class _Meter:
 
     def activity(self) -> list[str]:
         """Lines for a report. It takes no lock, so a signal handler may call it."""
-        lines = [f"Transforming sample {index} of {source.label}" for source, index in list(self.samples.values())]
+        samples = list(self.samples.values())
+        lines = [f"Transforming sample {source.stored_index(index)} of {source.label}" for source, index in samples]
         return lines + [f"Trying to {what}" for what in self.requests_under_way()]
 
 

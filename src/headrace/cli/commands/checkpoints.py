@@ -19,7 +19,7 @@ from headrace.datasets.planning import Plan
 from headrace.datasets.sources import Catalog, Preferences, StoredSource
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import Reader
-from headrace.loading.scheduling import replayed_draws
+from headrace.loading.scheduling import replay
 from headrace.loading.state import SavedSource, State
 from headrace.loading.state_checks import checked_state
 from headrace.order import views
@@ -76,7 +76,8 @@ def draws_of_step(state: State, readers: Sequence[Reader], step: int) -> list[tu
     )
     # Not a resume, which would take appended data or another Shuffle for a change, and forget the past.
     stream = Plan(catalog, Preferences()).stream([entry.track for entry in state.mix.sources], state.mix.stage)
-    numbers, _, indices = replayed_draws(stream, state.anchor, step, {}).reshape(3, -1)
+    schedule, start = replay(stream, state.anchor, step, {}), state.anchor.position
+    numbers, _, indices = schedule.whole_step(schedule.advance(start, step - start.step)).reshape(3, -1)
     ids = np.empty_like(indices)
     for number in set(numbers.tolist()):
         ids[numbers == number] = listed[number].view.ids(indices[numbers == number])

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from headrace.datasets.samples import MOST_BYTES_READ_AT_ONCE, SampleMaker
+from headrace.datasets.samples import MOST_BYTES_READ_AT_ONCE, SampleMaker, blamed
+from headrace.datasets.seeding import Generators
 from headrace.datasets.sources import Catalog
-from headrace.datasets.transforms import generators_restored, seed_generators, seeds_from
+from headrace.datasets.transforms import Transform, apply, as_functions
+from headrace.errors import HeadraceError
 from headrace.loading.making.collation import Allocate, batches_from_stack, collate, collating_into, with_mask
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Ticket
@@ -25,6 +27,7 @@ _BYTES_READ_AT_ONCE = 1_200_000
 _SAMPLES_READ_AT_ONCE = 2048
 _LARGE_BLOCK_BYTES = 31 << 20
 _COLLATE_SEEDS = 0xC011A7E
+_BATCH_TRANSFORM_SEEDS = 0xBA7C4
 
 
 class BatchRequest(NamedTuple):
@@ -51,17 +54,33 @@ class BatchResult(NamedTuple):
 
 
 class BatchMaker:
-    def __init__(self, catalog: Catalog, stream: Stream, collate_fn: Collate | None, *, masks: bool) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        stream: Stream,
+        collate_fn: Collate | None,
+        batch_transform: Transform | None,
+        *,
+        masks: bool,
+    ) -> None:
         self._seed, self._masks = stream.seed, masks
         self._collate_fn = None if collate_fn is default_collate else collate_fn
         self._samples = SampleMaker(catalog, stream, takes_ready_batches=self._collate_fn is not None)
-        self.runs_user_code = catalog.runs_user_code or self._collate_fn is not None
+        self._transforms = as_functions("batch_transform", batch_transform)
+        self.runs_user_code = catalog.runs_user_code or self._collate_fn is not None or bool(self._transforms)
+        self.forget_generators()
         self._stacks = self._samples.can_stack and self._collate_fn is None
         # Trying to stack samples that differ wastes a read, so stop once that fails more often than it works.
         self._stacking_credit = 2
         # glibc gives freed memory back to the kernel until it has seen one large block freed, and every batch would
         # pay to fault its pages in again. This block is never touched, so it costs nothing.
         np.empty(_LARGE_BLOCK_BYTES, np.uint8)
+
+    def forget_generators(self) -> None:
+        """Between passes, the user's code may have been given new ones."""
+        self._samples.generators.clear()
+        self._collate_generators = Generators(self._collate_fn)
+        self._transform_generators = Generators(self._transforms)
 
     def batches_per_request(self, batch_size: int) -> int:
         if not self._stacks:
@@ -73,24 +92,30 @@ class BatchMaker:
     def make(self, request: BatchRequest, allocate: Allocate | None = None) -> BatchResult:
         """A worker passes `allocate`, so that large tensors are collated straight into its slot."""
         replaced: list[str] = []
-        with meter.timing("transform" if self.runs_user_code else "decode"):
+        with meter.timing("transform" if self.runs_user_code and not self._stacks else "decode"):
             batches = self._batches(request, replaced, allocate)
             batches = list(batches) if allocate else batches
         return BatchResult(batches, replaced, meter.take_seconds(), {})
 
+    def make_one(self, ticket: Ticket) -> Any:
+        (batch,) = self.make(BatchRequest.of([ticket], NO_HINTS)).batches
+        return batch
+
     def _batches(self, request: BatchRequest, replaced: list[str], allocate: Allocate | None) -> Iterable[Any]:
         batches: Iterable[Any]
         rows = [slice(*edges) for edges in pairwise(accumulate(request.sizes, initial=0))]
-        stack = self._stacked(request)
+        stack, draws = self._stacked(request), request.draws
         if stack is not None:
             # A worker's slot gives each batch memory of its own.
             batches = batches_from_stack(stack, rows, copies=len(rows) > 1 and not allocate)
         else:
-            batches = []
+            batches, draws = [], draws.copy()  # It will tell which samples were replaced.
             for each, (_, step, part) in zip(rows, request.labels, strict=True):
-                samples = self._samples.samples(request.draws[:, each], replaced, request.hints)
+                samples = self._samples.samples(draws[:, each], replaced, request.hints, step)
                 with collating_into(allocate):
-                    batches.append(self._collated(samples, step, part))
+                    batches.append(self._collated(samples, draws[:, each], step, part))
+        if self._transforms:
+            batches = map(self._transformed, batches, [draws[:, each] for each in rows], request.labels)
         if self._masks:
             batches = map(with_mask, batches, [real for real, _, _ in request.labels], request.sizes)
         return batches
@@ -103,9 +128,23 @@ class BatchMaker:
         self._stacking_credit += -1 if stack is None else 1
         return stack
 
-    def _collated(self, samples: list[Any], step: int, part: int) -> Any:
+    def _collated(self, samples: list[Any], draws: Draws, step: int, part: int) -> Any:
         if self._collate_fn is None:
             return collate(samples)
-        with generators_restored():
-            seed_generators(seeds_from(np.array([hash_key(_COLLATE_SEEDS, self._seed, step, part)], np.uint64))[0])
+        key = hash_key(_COLLATE_SEEDS, self._seed, step, part)
+        with self._collate_generators.seeded(key), self._samples.scope(draws, [key], step):
             return self._collate_fn(samples)
+
+    def _transformed(self, batch: Any, draws: Draws, label: tuple[int, int, int]) -> Any:
+        _, step, part = label
+        key = hash_key(_BATCH_TRANSFORM_SEEDS, self._seed, step, part)
+        with meter.timing("transform"), self._transform_generators.seeded(key), self._samples.scope(draws, [key], step):
+            try:
+                batch = apply(self._transforms, batch)
+            except HeadraceError:
+                raise
+            except Exception as error:
+                raise blamed(error, f"The batch transform failed on part {part} of step {step}") from error
+        if batch is None:
+            raise HeadraceError("The batch transform gave None. Have it return the batch.")
+        return batch

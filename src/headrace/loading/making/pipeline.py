@@ -47,6 +47,7 @@ class Pipeline:
     def epoch(self, statistics: Statistics, timeout: float) -> Generator[tuple[Ticket, Any], None, None]:
         """The batches up to the end of the epoch."""
         self._position = None
+        self._maker.forget_generators()
         while True:
             tickets, result = self._next_result(timeout)
             statistics.add_seconds(result.seconds, len(self.workers or ()) or 1)

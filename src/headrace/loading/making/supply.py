@@ -11,8 +11,9 @@ import torch
 
 from headrace.compat import xla
 from headrace.datasets.sources import Catalog
+from headrace.datasets.transforms import Transform
 from headrace.errors import HeadraceError
-from headrace.loading.making.batches import BatchMaker, BatchRequest, Collate
+from headrace.loading.making.batches import BatchMaker, Collate
 from headrace.loading.making.pinning import pinned_batches
 from headrace.loading.making.pipeline import Pipeline
 from headrace.loading.making.serving import WorkerSetup
@@ -20,7 +21,7 @@ from headrace.loading.making.statistics import Statistics
 from headrace.loading.making.workers import Workers
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Position, Schedule, Ticket
-from headrace.order.streams import Draws, Stream
+from headrace.order.streams import Stream
 from headrace.system.failures import raise_if_system_fault
 from headrace.system.runtime import runtime
 
@@ -33,6 +34,7 @@ class MakingOptions:
 
     dataset: Any
     collate_fn: Collate | None
+    batch_transform: Transform | None
     num_workers: int
     prefetch_factor: int | None
     persistent_workers: bool
@@ -68,7 +70,7 @@ class Supply:
                 "Pass seed= in its place, with the same number on every rank."
             )
         owner, closings = os.getpid(), self._closings
-        hooks = options.collate_fn, options.worker_init_fn
+        hooks = options.collate_fn, options.batch_transform, options.worker_init_fn
         key = owner, catalog, schedule.stream, schedule.pad_last, schedule.topology.rank, options.num_workers, hooks
         pipeline = None
 
@@ -129,7 +131,9 @@ class Supply:
                 workers = idle.workers
             else:
                 idle.close()
-        maker = BatchMaker(catalog, schedule.stream, options.collate_fn, masks=schedule.pad_last)
+        maker = BatchMaker(
+            catalog, schedule.stream, options.collate_fn, options.batch_transform, masks=schedule.pad_last
+        )
         # The user's code may read what the loop sets between epochs, such as a number in shared memory.
         crosses_epochs = options.persistent_workers and not maker.runs_user_code
         workers = workers or _start_workers(maker, schedule, start, options)
@@ -137,12 +141,16 @@ class Supply:
 
 
 def make_batch(
-    catalog: Catalog, stream: Stream, draws: Draws, step: int, collate_fn: Collate | None, *, masks: bool
+    catalog: Catalog,
+    stream: Stream,
+    ticket: Ticket,
+    collate_fn: Collate | None,
+    batch_transform: Transform | None,
+    *,
+    masks: bool,
 ) -> Any:
-    """One batch of all these draws, made in this process."""
-    request = BatchRequest(draws, [draws.shape[1]], [(draws.shape[1], step, 0)])
-    (batch,) = BatchMaker(catalog, stream, collate_fn, masks=masks).make(request).batches
-    return batch
+    """One batch, made in this process."""
+    return BatchMaker(catalog, stream, collate_fn, batch_transform, masks=masks).make_one(ticket)
 
 
 def _start_workers(maker: BatchMaker, schedule: Schedule, start: Position, options: MakingOptions) -> Workers | None:

@@ -135,6 +135,7 @@ class Fingerprint:
             return (
                 value.dataset,
                 value.collate_fn,
+                value.batch_transform,
                 value.seed,
                 value.pad_last,
                 value.batch_size or value.global_batch_size or 1,
