@@ -88,9 +88,10 @@ def test_the_info_outside_a_loader(path):
 
 def test_sources_and_their_passes(path):
     sources = [StreamingDataset(path, transform=with_info, name=name).select([5, 6]) for name in ("web", None)]
-    mixture = CombinedStreamingDataset(sources, weights=[1, 1], epoch_size=8)
-    got = sorted((str(row[1]), *row[2:4]) for row in rows(StreamingDataLoader(mixture, 4, collate_fn=list)))
-    assert got == [(source, index, epoch) for source in ("1", "web") for index in (5, 6) for epoch in (0, 1)]
+    mixture = CombinedStreamingDataset(sources, weights=[1, 1], epoch_size=20)
+    drawn = rows(StreamingDataLoader(mixture, 4, collate_fn=list))
+    for source in ("web", 1):
+        assert [row[2:4] for row in drawn if row[1] == source][:4] == [(5, 0), (6, 0), (5, 1), (6, 1)]
     pairs = [StreamingDataset(path).select(each) for each in ([1, 2], [8, 9])]
     parallel = ParallelStreamingDataset(pairs, transform=lambda _: get_sample_info().index)
     assert next(iter(StreamingDataLoader(parallel, 2))).tolist() == [[1, 8], [2, 9]]
