@@ -52,7 +52,7 @@ class Headrace:
         self.library = import_module("headrace")
         # No library's imports are timed, and headrace leaves these until they are first used.
         self.library.StreamingDataset, self.library.StreamingDataLoader, self.library.optimize  # noqa: B018
-        import_module("headrace.storage.stores.s3")
+        import_module("boto3")
         self.as_image = open_jpeg
 
     def write(self, data: Data, folder: str, **options: Any) -> None:

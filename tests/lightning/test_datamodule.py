@@ -348,9 +348,9 @@ def test_trainer_flags_that_cant_be_honoured_say_so(path):
 def test_the_batch_size_finder_needs_a_batch_size(path, tmp_path):
     def search(data):
         tuner = Tuner(quiet_trainer(max_epochs=1, default_root_dir=tmp_path))
-        return tuner.scale_batch_size(Recorder(), datamodule=data, max_trials=2)
+        return tuner.scale_batch_size(Recorder(), datamodule=data)
 
-    assert search(module(path, path)) >= 4
+    assert search(module(path, path)) >= 40
     with pytest.raises(HeadraceError, match="finder tries values of batch_size"):
         search(module(path, batch_size=None, global_batch_size=8))
 

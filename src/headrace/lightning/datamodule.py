@@ -143,6 +143,7 @@ class DataModuleBase:
         }
         self._opened: dict[str, list[Any]] = {}
         self._train_loaders: list[StreamingDataLoader] = []
+        self._tries_sizes = False
         self._loaded_state: Mapping[str, Any] | None = None
         self._check_splits()
         self._hide_missing_validation()
@@ -185,6 +186,8 @@ class DataModuleBase:
             batch_size=self.batch_size,
             global_batch_size=self.global_batch_size,
             shuffle=True if unsaid else self._preferences.shuffle,
+            # The batch size finder stops only after it has tried a batch that is larger than the data.
+            drop_last=False if self._tries_sizes and (self.batch_size or 0) > len(dataset) else None,
         )
         accumulate = self.trainer.accumulate_grad_batches if self.trainer else 1
         loader.session.batching = replace(loader.session.batching, skips=self._skips)
@@ -234,7 +237,8 @@ class DataModuleBase:
     def _check_trainer(self, trainer: "Trainer") -> None:
         if trainer.state.fn == "fit":
             check_trainer_options(trainer, self.global_batch_size)
-        if self.batch_size is None and any(hasattr(each, "scale_batch_size") for each in trainer.callbacks):
+        self._tries_sizes = any(hasattr(each, "scale_batch_size") for each in trainer.callbacks)
+        if self._tries_sizes and self.batch_size is None:
             raise HeadraceError(
                 "The batch size finder tries values of batch_size, which is one device's batch. Give the data module "
                 "batch_size= for the search, and then choose accumulate_grad_batches to reach your global_batch_size."
