@@ -3,6 +3,7 @@ import datetime
 import io
 import json
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -197,6 +198,40 @@ def test_an_append_of_other_types_is_not_cast_to_the_first_tables(tmp_path, head
     optimize(lambda x: {"x": x}, [0.1], "native", mode="append", num_workers=0)
     headrace("convert", "native", "out", "--to", "parquet")
     assert pq.read_table("out")["x"].to_pylist() == [0.5, 0.1]
+
+
+def test_a_field_of_two_types_is_named(headrace, caplog):
+    Path("a.csv").write_text("id\n1\n")
+    flags = "a.csv", "native", "--mode", "append", "--num-workers", 0
+    assert headrace("optimize", *flags, "--column-type", "id=int").status == 0
+    assert "'id' is int in" in headrace("optimize", *flags).error
+    assert headrace("optimize", *flags, "--column-type", "id=float").status == 0
+    optimize(lambda text: {"id": text}, ["x"], "native", mode="append", num_workers=0)
+    assert "but str in the new data" in caplog.text
+    assert "the field 'id'" in headrace("convert", "native", "out", "--to", "parquet").error
+    assert "--to parquet" in headrace("convert", "native", "out.parquet").error
+
+
+def test_classes_survive_parquet(headrace):
+    for name in ("pictures/cat", "pictures/dog", "more/dog"):
+        Path(name).mkdir(parents=True)
+        writers.picture(0).save(f"{name}/a.png")
+    headrace("optimize", "pictures", "first", "--num-workers", 0)
+    headrace("convert", "first", "table", "--to", "parquet")
+    headrace("convert", "table", "second", "--num-workers", 0)
+    for name in ("table", "second"):
+        assert headrace("info", name, "--json").json["classes"] == ["cat", "dog"]
+        headrace("optimize", "more", f"{name}-more", "--classes-from", name, "--num-workers", 0)
+        assert everything(f"{name}-more")[0]["label"] == 1
+
+
+def test_times_of_pandas_are_stored_unless_they_have_a_zone(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    times = [pandas.Timestamp(1), pandas.Timedelta(1)]
+    optimize(lambda each: each, times, tmp_path / "a", num_workers=0)
+    assert everything(tmp_path / "a") == [np.datetime64(1, "ns"), np.timedelta64(1, "ns")]
+    with pytest.raises(HeadraceError, match="isoformat.*datetime64"):
+        optimize(lambda zone: pandas.Timestamp(1, tz=zone), ["UTC"], tmp_path / "b", num_workers=0)
 
 
 def test_a_packed_dataset_is_exported_as_its_blocks(tmp_path):

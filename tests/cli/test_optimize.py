@@ -226,6 +226,8 @@ def test_folders_and_outputs(run):
     assert run("in", "--format", "csv") == ROWS
     assert "--mode append" in run("in/a.jsonl")
     assert run("plain", "--format", "jsonl", "--mode", "append") == ROWS * 2
+    for inside in ("in/b.csv", "in/*.jsonl"):
+        assert "is an input" in run(inside, "--mode", "overwrite", out="in")
     assert contents(Path("in")) == {"a.jsonl": JSONL.encode(), "b.csv": table().encode()}
 
 

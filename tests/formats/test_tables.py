@@ -13,12 +13,19 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from headrace import HeadraceError, PadCollate, StreamingDataLoader, StreamingDataset, TokensLoader
+from headrace import (
+    CombinedStreamingDataset,
+    HeadraceError,
+    PadCollate,
+    StreamingDataLoader,
+    StreamingDataset,
+    TokensLoader,
+)
 from headrace.cli import main
 from headrace.formats.reader import ListCell
 from tests.formats import writers
 from tests.formats.checks import cut, everything, plain
-from tests.formats.routes import by_every_route, command, one_batch
+from tests.formats.routes import ROUTES, by_every_route, command, one_batch
 from tests.samples import assert_same
 
 NAN, DAY = math.nan, datetime.date(2024, 2, 29)
@@ -73,8 +80,11 @@ def test_every_type_has_its_form_in_a_batch_by_every_route(tmp_path):
     for dataset in by_every_route(path, tmp_path, but=["optimize()"]).values():
         assert_same(one_batch(dataset), wanted)
     assert_same(one_batch(StreamingDataset(path, transform=dict)), wanted)
-    assert_same(one_batch(StreamingDataset(path), collate_fn=PadCollate()), wanted)
     assert_same(one_batch(StreamingDataset(path), num_workers=1), wanted)
+    with pytest.raises(HeadraceError, match="'list of integers and nulls'. can't be padded"):
+        one_batch(StreamingDataset(path), collate_fn=PadCollate())
+    del wanted["list of integers and nulls"]
+    assert_same(one_batch(StreamingDataset(path, columns=list(wanted)), collate_fn=PadCollate()), wanted)
 
 
 def test_extension_types_and_decimals(tmp_path):
@@ -114,6 +124,45 @@ def test_nulls_are_decided_once_for_the_dataset(tmp_path, statistics):
         for n, whole, ids in [(1, 1, [1]), (2, 2, []), (0, 3, [])]
     ]
     assert list(StreamingDataset(tmp_path / "[01].parquet")[0]) == ["n", "whole", "ids"]
+
+
+def test_a_mask_comes_with_its_column_and_whenever_it_is_named(tmp_path):
+    holed = writers.parquet(tmp_path / "a" / "a.parquet", [{"k": 1, "j": 1}, {"k": None, "j": 2}])
+    whole = writers.parquet(tmp_path / "b" / "b.parquet", [{"k": 3, "j": None}, {"k": 4, "j": 4}])
+    for route, make in ROUTES.items():
+        first, second = (make(each, tmp_path / route / each.stem) for each in (holed, whole))
+        assert everything(first, columns=["k"]) == [{"k": 1, "k_mask": True}, {"k": 0, "k_mask": False}], route
+        named = StreamingDataset(second, columns=["k", "k_mask"])
+        assert named[0] == {"k": 3, "k_mask": True}, route
+        assert plain(one_batch(named)) == {"k": [3, 4], "k_mask": [True, True]}, route
+    for collate_fn in (None, PadCollate()):
+        mixture = CombinedStreamingDataset([StreamingDataset(holed), StreamingDataset(whole)])
+        batch = plain(one_batch(mixture, collate_fn=collate_fn))
+        assert sorted(zip(batch["k"], batch["k_mask"], strict=True)) == [(0, False), (1, True), (3, True), (4, True)]
+    appended = command("optimize", whole, tmp_path / "convert" / "a", "--mode", "append")
+    assert [each["k_mask"] for each in StreamingDataset(appended)] == [True, False, True, True]
+    exported = command("convert", appended, tmp_path / "out", "--to", "parquet", "--columns", "k")
+    assert pq.read_table(exported).to_pydict() == {"k": [1, None, 3, 4]}
+
+
+@pytest.mark.parametrize("index", [["x", "y"], range(10, 14, 2)])
+def test_pandas_reads_the_same_frame_from_an_export(tmp_path, index):
+    pandas = pytest.importorskip("pandas")
+    columns = {"k": pandas.array([2**53 + 1, None], "Int64"), "point": [{"x": 1}, {"x": None}], "f": [0.5, NAN]}
+    columns |= {"kind": pandas.Categorical(["a", "b"]), "when": pandas.to_datetime([0, None], utc=True)}
+    pandas.DataFrame(columns, pandas.Index(index, name="key")).to_parquet(source := tmp_path / "a.parquet")
+    for number, each in enumerate([source, command("convert", source, tmp_path / "native")]):
+        exported = command("convert", each, tmp_path / f"out{number}", "--to", "parquet")
+        pandas.testing.assert_frame_equal(pandas.read_parquet(exported), pandas.read_parquet(source), check_exact=True)
+        part = command("convert", each, tmp_path / f"part{number}", "--to", "parquet", "--columns", "k")
+        assert pandas.read_parquet(part)["k"].tolist() == [2**53 + 1, pandas.NA]
+
+
+def test_leading_zeros_in_partition_folders_are_read_as_pyarrow_does(tmp_path):
+    for folder in ("a=007/b=007", "a=7/b=x"):
+        writers.parquet(tmp_path / folder / "0.parquet", [{"x": 1}])
+    assert everything(tmp_path) == pq.read_table(tmp_path).to_pylist()
+    assert [(each["a"], each["b"]) for each in everything(tmp_path)] == [(7, "007"), (7, "x")]
 
 
 def test_a_mask_hides_no_column(tmp_path):

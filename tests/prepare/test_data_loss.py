@@ -68,7 +68,7 @@ def test_other_kinds_of_job_leave_an_unfinished_append_its_work(out):
     before = contents(out)
     with pytest.raises(HeadraceError, match="another, unfinished job.*lose its finished work"):
         headrace.map(lambda *_: None, [1], out, num_workers=0)
-    with pytest.raises(HeadraceError, match="mode changed"):
+    with pytest.raises(HeadraceError, match='mode changed.*began with mode="append"'):
         write(range(1, 30), out, mode="resume-overwrite")
     assert contents(out) == before
 

@@ -171,7 +171,7 @@ def test_bad_merges(tmp_path, out):
     for inputs, output, message in [
         ([], out, "is empty"),
         (source, out, "must be a list"),
-        ([source, tmp_path / "nothing"], out, "nothing has no index"),
+        ([source, tmp_path / "nothing"], out, "nothing has no index.*headrace convert"),
         ([source], source, r"already holds a dataset. Choose another folder\.$"),
     ]:
         with pytest.raises(HeadraceError, match=message):

@@ -180,7 +180,7 @@ def _checked_columns(columns: Sequence[str] | None, reader: Reader) -> Columns:
         return None
     if not isinstance(columns, list | tuple) or not columns or not all(isinstance(each, str) for each in columns):
         raise HeadraceError(f"columns must be a list of the names of fields, but is {brief(columns)}.")
-    if reader.fields is not None and (unknown := [each for each in columns if each not in reader.fields]):
+    if reader.fields is not None and (unknown := list(filter(reader.lacks, columns))):
         known = ", ".join(map(brief, list(reader.fields)[:_MAX_LISTED_COLUMNS])) or "none, as its samples are not dicts"
         raise HeadraceError(f"{reader.url} has no column {brief(unknown[0])}. Its columns are: {known}.")
     return tuple(dict.fromkeys(columns))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import xxhash
@@ -77,6 +78,10 @@ class Reader(ABC):
     segments: Sequence[Segment]
     fields: Mapping[str, Sequence[str]] | None = None
     """For dict samples, each key and the names of the types that it holds. None if that is not known."""
+    masks: Mapping[str, str] = MappingProxyType({})
+    """The masks that `columns` may name even where there is no null, each with its column."""
+    classes: Sequence[str] | None = None
+    """What the numbers in the field `label` stand for."""
     unit_edges: Ints | None = None
     """If the data can only be read in large units: the id at which each starts, and then the count of samples."""
 
@@ -94,6 +99,9 @@ class Reader(ABC):
         """A hash of some bytes of the data, or of its first segments. Empty where the segments' digests say all."""
         text = "".join(each.contents for each in self.segments[:segments])
         return text and xxhash.xxh3_64_hexdigest(text.encode())
+
+    def lacks(self, column: str) -> bool:
+        return self.fields is not None and column not in self.fields and column not in self.masks
 
     def prepare(self, columns: Columns) -> None:  # noqa: B027
         """Work out now what reading these columns needs, so that no worker has to."""

@@ -28,7 +28,7 @@ class Scan:
         """A scan whose samples hold all of the data, even where the reader gives only blocks."""
         if not len(reader):
             raise HeadraceError(f"The dataset at {reader.url} has no samples. Write it again, with some.")
-        if unknown := [name for name in columns or () if reader.fields is not None and name not in reader.fields]:
+        if unknown := [name for name in columns or () if reader.lacks(name)]:
             known = brief(list(reader.fields or ()))
             raise HeadraceError(f"{reader.url} has no column {brief(unknown[0])}. Its columns are {known}.")
         chosen = tuple(dict.fromkeys(columns)) if columns else None

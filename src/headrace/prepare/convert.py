@@ -19,7 +19,7 @@ from headrace.prepare.output.destination import Destination
 from headrace.prepare.running.team import Execution
 from headrace.storage.store import Store
 
-_NOTES = ("tokens", "classes", "vocabulary", "list_columns", "arrow_schema", "features")
+_NOTES = ("tokens", "classes", "vocabulary", "list_columns", "arrow_schema", "features", "pandas")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -43,17 +43,24 @@ def to_parquet(source: Scan, output: Store, *, compression: str | None, overwrit
 
 def _tables(arrow: Any, source: Scan) -> Iterator[Any]:
     """Data that came from Parquet gets its types back, where they hold its values. The rest is typed by pyarrow."""
-    notes, schema, images = notes_on(source), arrow.schema([]), dict[str, Any]()
-    types = {each.name: each.type for each in parse_schema(notes["arrow_schema"])} if "arrow_schema" in notes else {}
-    masked = [name for name in types if f"{name}_mask" not in types]
-    if source.columns and masked:
-        source = Scan(source.reader, (*source.columns, *(f"{name}_mask" for name in source.columns if name in masked)))
+    notes, found, images = notes_on(source), dict[str, Any](), dict[str, Any]()
+    given = parse_schema(notes["arrow_schema"]) if "arrow_schema" in notes else []
+    # The order of a category's values is not stored, and another must not pass for it.
+    types = {each.name: each.type for each in given if not getattr(each.type, "ordered", False)}
+    nesting = _nesting(given)
     with progress_bar("reading types", len(source.reader), "sample") as bar, _explained(arrow, source):
-        for rows in _rows(source, masked, images):
-            table = _table(arrow, rows, dict.fromkeys(name for row in rows for name in row))
-            schema = arrow.unify_schemas([schema, table.schema], promote_options="permissive")
-            types = {name: kind for name, kind in types.items() if _can_cast(arrow, table, name, kind)}
+        for rows in _rows(source, nesting, images):
+            for name in dict.fromkeys(name for row in rows for name in row):
+                with _explained(arrow, source, name):
+                    table = _table(arrow, rows, [name])
+                    both = [found.get(name, table.schema), table.schema]
+                    found[name] = arrow.unify_schemas(both, promote_options="permissive")
+                try:
+                    table[name].cast(types[name])
+                except (KeyError, arrow.ArrowException):
+                    types.pop(name, None)
             bar.update(len(rows))
+    schema = arrow.schema([each[0] for each in found.values()])
     if not len(schema):
         raise HeadraceError(f"The samples of {source.reader.url} have no fields, and Parquet needs a column.")
     # This is how the `datasets` library marks images, sounds and classes.
@@ -61,9 +68,11 @@ def _tables(arrow: Any, source: Scan) -> Iterator[Any]:
     features = {
         name: each for name, each in (images | labels | notes.get("features", {})).items() if name in schema.names
     }
-    described = {"huggingface": json.dumps({"info": {"features": features}})} if features else None
+    described = {"huggingface": json.dumps({"info": {"features": features}})} if features else {}
+    if given and "pandas" in notes:
+        described["pandas"] = notes["pandas"]
     schema = arrow.schema({each.name: types.get(each.name, each.type) for each in schema}, described)
-    for rows in _rows(source, masked, {}):
+    for rows in _rows(source, nesting, {}):
         with _explained(arrow, source):
             try:
                 table = _table(arrow, rows, schema.names).cast(schema)
@@ -74,12 +83,6 @@ def _tables(arrow: Any, source: Scan) -> Iterator[Any]:
 
 def _table(arrow: Any, rows: list[dict[str, Any]], names: Iterable[str]) -> Any:
     return arrow.table({name: arrow.array([row.get(name) for row in rows]) for name in names})
-
-
-def _can_cast(arrow: Any, table: Any, name: str, kind: Any) -> bool:
-    with suppress(arrow.ArrowException):
-        return name not in table.schema.names or table[name].cast(kind) is not None
-    return False
 
 
 def _files(arrow: Any, source: Scan, tables: Iterator[Any], compression: str) -> Iterator[bytes]:
@@ -102,23 +105,34 @@ def _files(arrow: Any, source: Scan, tables: Iterator[Any], compression: str) ->
 
 
 @contextmanager
-def _explained(arrow: Any, source: Scan) -> Iterator[None]:
+def _explained(arrow: Any, source: Scan, field: str | None = None) -> Iterator[None]:
     try:
         yield
     except (arrow.ArrowException, OverflowError, TypeError, ValueError) as error:
+        where = "" if field is None else f", because of the field {brief(field)}"
         raise HeadraceError(
-            f"The samples of {source.reader.url} don't fit into columns of one type each ({brief(str(error))}). "
+            f"The samples of {source.reader.url} don't fit into columns of one type each{where} ({brief(str(error))}). "
             "Choose fields that do with --columns."
         ) from error
 
 
-def _rows(source: Scan, masked: list[str], images: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
-    """`masked` are the columns whose nulls, if they had any, were read as a mask beside them."""
+def _nesting(fields: Any) -> dict[str, Any]:
+    return {each.name: _nesting(each.type if str(each.type).startswith("struct") else ()) for each in fields}
 
+
+def _with_nulls(row: Any, nesting: dict[str, Any]) -> Any:
+    """A table's row as it was before its nulls were read as masks."""
+    for name, inner in nesting.items() if isinstance(row, dict) else ():
+        if f"{name}_mask" not in nesting and not row.pop(f"{name}_mask", True):
+            row[name] = None
+        elif inner:
+            _with_nulls(row.get(name), inner)
+    return row
+
+
+def _rows(source: Scan, nesting: dict[str, Any], images: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
     def row_of(sample: Any) -> Any:
-        row = _plain(sample if isinstance(sample, dict | tuple) else {"value": sample}, images)
-        nulls = {name: None for name in masked if not row.pop(f"{name}_mask", True)}
-        return row | nulls
+        return _with_nulls(_plain(sample if isinstance(sample, dict | tuple) else {"value": sample}, images), nesting)
 
     return (batch for span in source.spans() for batch in source.batches(span, row_of))
 

@@ -55,7 +55,8 @@ def _index_of(store: Store) -> Index:
     if index := read_index(store):
         return index
     raise HeadraceError(
-        f"{store.url} has no {INDEX_NAME}, so it can't be merged. Check the path, and that optimize() has finished."
+        f"{store.url} has no {INDEX_NAME}, so it can't be merged. Check the path, and that optimize() has finished. "
+        "Join data of another format, such as Parquet, with `headrace convert SOURCE OUTPUT --mode append` for each."
     )
 
 

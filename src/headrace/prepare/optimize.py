@@ -26,6 +26,7 @@ from headrace.prepare.output.joining import (
     check_same_metadata,
     contents_of,
     join_indexes,
+    type_conflict,
 )
 from headrace.prepare.output.journal import Record
 from headrace.prepare.running.calls import (
@@ -218,14 +219,17 @@ def _joined(records: list[Record]) -> Written:
 
 
 class _ContentCheck:
-    """Stops a job at its first task whose tokens could not be joined with the rest."""
+    """Stops a job at its first task whose tokens or columns could not be joined with the rest."""
 
     def __init__(self, recipe: Recipe, url: str, old: Index | None) -> None:
-        self._packing = recipe.packing
+        self._packing, self._url = recipe.packing, url
+        self._fields = old.fields if old and recipe.work.own_reader else None
         self._tokens = recipe.work.options.tokens or (old is not None and "tokens" in old.metadata)
         self._first: tuple[str, set[Content]] | None = (url, contents_of(old.chunks.encodings)) if old else None
 
     def __call__(self, record: Record) -> None:
+        if conflict := type_conflict((self._url, _NEW), self._fields, record.written.fields):
+            raise HeadraceError(f"{conflict} Give it one type (in CSV, with --column-type), or keep them apart.")
         contents = contents_of(chunk.encoding for chunk in record.written.chunks)
         if self._tokens and contents:
             name = f"the output of input {record.start:,}"

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder, a file or a quoted glob, or its URL")
     add("output", metavar="OUTPUT", help="a folder, or an s3:// or gs:// location")
-    add("--to", choices=("native", "parquet"), default="native", help="(default: native)")
+    add("--to", choices=("native", "parquet"), help="(default: native)")
     add("--columns", metavar="A,B", help="the fields to keep (default: all)")
     add("--allow-pickle", action="store_true", help="load pickled fields, which can run any code")
     add("--compression", metavar="CODEC", help="zstd or gzip; for the native format also with a level, as in zstd:9")
@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    from headrace.formats.finding import kind_of
     from headrace.formats.opening import open_reader
     from headrace.formats.reader import ReadOptions
     from headrace.formats.scan import Scan
@@ -49,6 +50,8 @@ def _run(arguments: argparse.Namespace) -> None:
     )
     if arguments.to == "parquet" and only_native:
         raise HeadraceError("--chunk-bytes, --num-workers and --mode append or resume do not apply to --to parquet.")
+    if arguments.to is None and kind_of(arguments.output.rstrip("/")) == "parquet":
+        raise HeadraceError("The output is named as Parquet. Add --to parquet to export that, or else --to native.")
     options = parse_storage_options(arguments.storage_options)
     output = Destination.open(arguments.output, options)
     reader = open_reader(arguments.source, ReadOptions(allow_pickle=arguments.allow_pickle, storage_options=options))

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         "stored_bytes": None,
         "compression": None,
         "chunks": len(reader.segments),
-        "classes": None,
+        "classes": reader.classes,
         "types": None,
         "fields": reader.fields and {str(name): list(types) for name, types in reader.fields.items()},
     }
@@ -69,7 +69,6 @@ def _native_facts(reader: "NativeReader") -> dict[str, Any]:
         "stored_bytes": int(rows["file_bytes"].sum()),
         "compression": " and ".join(sorted({"zstd", "gzip"}.intersection(index.features))) or "none",
         "chunks": len(rows),
-        "classes": index.metadata.get("classes"),
         "types": sorted(token_types or set(TYPE_NAMES).intersection(index.features)),
     }
 

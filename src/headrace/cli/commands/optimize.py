@@ -72,6 +72,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from headrace.formats.finding import kind_of
     from headrace.prepare.inputs.finding import find_files
     from headrace.prepare.inputs.given import Inputs
+    from headrace.prepare.inputs.overlap import OutputArea
     from headrace.prepare.optimize import Recipe, describe_contents, write_dataset
     from headrace.prepare.output.destination import Destination
     from headrace.prepare.running.team import Execution
@@ -84,6 +85,8 @@ def _run(arguments: argparse.Namespace) -> None:
         raise HeadraceError(f"The last argument must be the output folder, but {brief(output.store.url)} names a file.")
     files = find_files(arguments.inputs, arguments.format, options)
     _check_flags(arguments, {each.format for each in files})
+    if "overwrite" in (arguments.mode or "") and not arguments.fast_dev_run:  # Pieces of a file don't name it.
+        OutputArea(output.store).refuse_inputs(Inputs([each.file for each in files]), ())
 
     metadata: dict[str, Any] = {}
     fn: Any
@@ -150,13 +153,13 @@ def _check_flags(arguments: argparse.Namespace, formats: set[str]) -> None:
 
 
 def _classes_of(location: str, options: dict[str, Any] | None) -> list[str]:
-    from headrace.formats.native.index import read_index
-    from headrace.storage.locations import open_store
+    from headrace.formats.opening import open_reader
+    from headrace.formats.reader import ReadOptions
 
-    index = read_index(store := open_store(location, options))
-    if index is None or "classes" not in index.metadata:
-        raise HeadraceError(f"{store.url} has no classes. Give --classes-from a dataset that was made from images.")
-    return list(index.metadata["classes"])
+    reader = open_reader(location, ReadOptions(any_splits=True, storage_options=options))
+    if not reader.classes:
+        raise HeadraceError(f"{reader.url} has no classes. Give --classes-from a dataset that was made from images.")
+    return list(reader.classes)
 
 
 def parse_storage_options(text: str | None) -> dict[str, Any] | None:

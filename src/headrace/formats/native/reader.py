@@ -1,9 +1,12 @@
 """Samples of a native dataset, a batch at a time."""
 
+import re
 from collections.abc import Container
 from functools import partial
 from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from headrace.errors import HeadraceError
 from headrace.formats.common.images import require_pillow
@@ -32,8 +35,38 @@ class NativeReader(Reader):
         self._layouts: dict[int, Layout] = {}
         self.store = store
         self._list_columns = index.metadata.get("list_columns", ())
+        self.classes, self.masks = index.metadata.get("classes"), _masks_of(index)
+        # Of tables that were appended to each other, only some may have had nulls.
+        self._table_masks = [
+            mask for mask in self.masks if "arrow_schema" in index.metadata and mask in (self.fields or ())
+        ]
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
+        columns, masks = self._with_masks(columns)
+        samples = self._read(ids, columns, hints)
+        for mask in masks:
+            for sample in samples:
+                if type(sample) is dict and self.masks[mask] in sample:
+                    sample.setdefault(mask, True)
+        return samples
+
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
+        columns, masks = self._with_masks(columns)
+        stack = self._read_stacked(ids, columns, hints)
+        for mask in masks:
+            if type(stack) is dict and self.masks[mask] in stack:
+                stack.setdefault(mask, np.ones(len(ids), bool))
+        return stack
+
+    def _with_masks(self, columns: Columns) -> tuple[Columns, list[str]]:
+        """A column and its mask come together. Also gives the masks that are true in a sample that lacks them."""
+        if columns is None:
+            return None, self._table_masks
+        stored = (f"{name}_mask" for name in columns if f"{name}_mask" in (self.fields or ()))
+        masks = [name for name in (*columns, *stored) if name in self.masks]
+        return (*columns, *(name for mask in masks for name in (self.masks[mask], mask))), masks
+
+    def _read(self, ids: Ints, columns: Columns, hints: ReadHints) -> list[Any]:
         chunks, starts, stops = self._locate(ids, hints)
         samples: list[Any] = [None] * len(ids)
         for encoding, places in self._bodies.by_encoding(chunks):
@@ -45,7 +78,7 @@ class NativeReader(Reader):
                 samples[place] = sample
         return samples
 
-    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
+    def _read_stacked(self, ids: Ints, columns: Columns, hints: ReadHints) -> Any | None:
         if any(columns is None or name in columns for name in self._list_columns):
             return None
         chunks, starts, stops = self._locate(ids, hints)
@@ -115,6 +148,18 @@ class NativeReader(Reader):
             listed[layout_hash] = parse_layout(record[-4 - text_bytes : -4].tobytes().decode())
         self._layouts = listed if len(self._layouts) > _MAX_KNOWN_LAYOUTS else self._layouts | listed
         return listed[layout_hash]
+
+
+def _masks_of(index: Index) -> dict[str, str]:
+    fields, masks = index.fields or {}, {}
+    whole_numbers = (
+        r"(u?int\d*|bool)( scalar| array)?" if "arrow_schema" in index.metadata else r"int|bool|u?int\d+ scalar"
+    )
+    for name, types in fields.items():
+        stored = fields.get(f"{name}_mask")
+        if stored == ["bool"] or (stored is None and all(re.fullmatch(whole_numbers, each) for each in types)):
+            masks[f"{name}_mask"] = name
+    return masks
 
 
 def _with_list_cells(value: Any, names: Container[str]) -> Any:

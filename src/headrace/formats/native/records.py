@@ -1,5 +1,6 @@
 """From a sample to its record. Nothing is inferred from other samples, and nothing is pickled."""
 
+import datetime
 import json
 import stat
 from collections.abc import Mapping
@@ -80,6 +81,9 @@ class _Encoder:
             return self._json(value)
         if isinstance(value, np.generic):
             return self._array("scalar", np.asarray(value))
+        is_time = isinstance(value, datetime.date | datetime.timedelta)
+        if is_time and hasattr(value, "to_numpy") and getattr(value, "tzinfo", None) is None:  # One of pandas'.
+            return self._rarer(value.to_numpy())
         if is_tensor(value):
             # torchvision's transforms take a plain tensor for an image, and pass over it if it was a box or a mask.
             if type(value).__name__ not in ("Tensor", "Parameter", "Image"):
@@ -170,6 +174,10 @@ def _is_plain(value: Any, depth: int) -> bool:
 
 
 def _advice(value: Any) -> str:
+    if isinstance(value, datetime.date | datetime.time):
+        return "Convert it with .isoformat(), which keeps its time zone, or to a numpy.datetime64, which has none."
+    if isinstance(value, datetime.timedelta):
+        return "Convert it with numpy.timedelta64(...)."
     for base, plain in ((Mapping, "dict"), (bytearray | memoryview, "bytes"), (set | frozenset, "list")):
         if isinstance(value, base):
             return f"Convert it with {plain}(...)."

@@ -32,6 +32,7 @@ class ParquetReader(ForeignReader):
         ]
         super().__init__(url, segments, (rows for each in summaries for rows in each.rows))
         self.fields = {field.name: [str(field.type)] for text in table.schemas for field in parse_schema(text)}
+        self.masks, self.classes = table.masks, table.classes
         self.unit_edges, self.wants_hints = distinct(self._edges), True
         self._groups = _RowGroups(table, edges_of(len(each.rows) for each in summaries))
         numbers = {text: number for number, text in enumerate(table.schemas)}

@@ -17,7 +17,16 @@ from headrace.formats.common.files import File, Window, survey
 from headrace.formats.parquet.arrow import parse_schema, require_pyarrow, schema_text, through_pyarrow
 from headrace.formats.parquet.footer import Summary, column_chunks, open_parquet, parsed_footer, summarize
 from headrace.formats.parquet.forms import StructForm
-from headrace.formats.parquet.types import ITEMS, FieldPath, leaves, list_columns, nulls_in, row_form
+from headrace.formats.parquet.types import (
+    ITEMS,
+    FieldPath,
+    features_of,
+    leaves,
+    list_columns,
+    needs_mask,
+    nulls_in,
+    row_form,
+)
 from headrace.formats.reader import Columns
 from headrace.system.progress import progress_bar
 
@@ -133,9 +142,15 @@ class Table:
         self.schemas = list(dict.fromkeys(schemas.values()))
         """Files may have other columns than each other."""
         self._promoted = {text for text, own in owns.items() if any(types.get(f.name, f.type) != f.type for f in own)}
+        kinds = {each.name: each.type for text in self.schemas for each in parse_schema(text)}
+        self.masks = {f"{name}_mask": name for name in kinds if needs_mask(kinds[name]) and f"{name}_mask" not in kinds}
+        self._features = features_of(parse_schema(self.schemas[0])) if self.schemas else {}
+        label = self._features.get("label")
+        self.classes = label.get("names") if isinstance(label, dict) else None
 
     def forms(self, columns: Columns) -> dict[str, StructForm]:
         """The form of the rows of each schema. Which fields have nulls is decided here, once for all files."""
+        named, columns = {(self.masks[name],) for name in columns or () if name in self.masks}, self._stored(columns)
 
         def nulls_of(number: int) -> list[list[str]]:
             file, plan = self.files[number], self.plans[number]
@@ -145,7 +160,7 @@ class Table:
 
         summaries = enumerate(plan.summary for plan in self.plans)
         doubtful = [number for number, each in summaries if each.may_need_masks or each.schema in self._promoted]
-        nulls = {tuple(path) for found in survey(doubtful, nulls_of, "looking for nulls") for path in found}
+        nulls = named | {tuple(path) for found in survey(doubtful, nulls_of, "looking for nulls") for path in found}
         nulls |= {(name,) for plan in self.plans for name, value in plan.partitions.items() if value is None}
         plans = {plan.schema: plan for plan in self.plans}
         return {
@@ -153,24 +168,28 @@ class Table:
         }
 
     def schema(self, columns: Columns) -> Any:
-        """One Arrow schema for all files, with the `datasets` library's notes on its columns."""
+        """One Arrow schema for all files, with the notes of pandas and the `datasets` library on its columns."""
         arrow, schemas = require_pyarrow(), list(map(parse_schema, self.schemas))
-        names = columns or dict.fromkeys(name for schema in schemas for name in schema.names)
+        names = self._stored(columns) or dict.fromkeys(name for schema in schemas for name in schema.names)
         types = {name: {each.field(name).type for each in schemas if name in each.names} for name in names}
         if mixed := next((name for name in names if len(types[name]) > 1), None):
             found = brief(sorted(map(str, types[mixed])))
             raise HeadraceError(f"{brief(mixed)} in {self.url} has the types {found}. Leave it out with columns=.")
-        return arrow.schema({name: types[name].pop() for name in names}, schemas[0].metadata)
+        schema = arrow.schema({name: types[name].pop() for name in names})
+        return schema.with_metadata((schemas[0].metadata or {}) | _pandas_notes(self.files[0], self.plans[0], schema))
 
     def notes(self, columns: Columns) -> dict[str, Any]:
         """For a native index's metadata: what the columns mean beyond their values, which an export gives back."""
         notes: dict[str, Any] = list_columns(self.forms(columns).values())
-        # There is no one schema if the files' types differ, and only the `datasets` library leaves features.
-        with suppress(HeadraceError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        with suppress(HeadraceError, IndexError):  # There is no one schema if types differ, or no file is whole.
             schema = self.schema(columns)
             notes["arrow_schema"] = schema_text(schema.remove_metadata())
-            features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-            notes["features"] = {name: features[name] for name in schema.names if name in features}
+            found = {
+                "features": {name: each for name, each in self._features.items() if name in schema.names},
+                "classes": "label" in schema.names and self.classes,
+                "pandas": (schema.metadata or {}).get(b"pandas", b"").decode(),
+            }
+            notes |= {key: value for key, value in found.items() if value}
         return notes
 
     def tables(self, columns: Columns, nbytes: int) -> Iterator[Any]:
@@ -178,7 +197,7 @@ class Table:
         arrow, schema, held, size = require_pyarrow(), self.schema(columns), list[Any](), 0
         with progress_bar("writing", sum(sum(plan.summary.rows) for plan in self.plans), "row") as bar:
             for file, plan in zip(self.files, self.plans, strict=True):
-                names = plan.names(columns)
+                names = plan.names(self._stored(columns))
                 for batch in plan.all_batches(file, names):
                     if size + batch.nbytes > nbytes and held:
                         yield arrow.Table.from_batches(held)
@@ -188,6 +207,26 @@ class Table:
                     size += batch.nbytes
                     bar.update(len(batch))
         yield arrow.Table.from_batches(held, schema)
+
+    def _stored(self, columns: Columns) -> Columns:
+        """With each mask's column in its place."""
+        return columns and tuple(dict.fromkeys(self.masks.get(name, name) for name in columns))
+
+
+def _pandas_notes(file: File, plan: FilePlan, schema: Any) -> dict[bytes, str]:
+    """A file's, for the columns that keep their type. An index that was only in the notes is a column now."""
+    own = parse_schema(plan.summary.schema)
+    with suppress(LookupError, RecursionError, TypeError, ValueError):
+        notes = json.loads(parsed_footer(file).metadata[b"pandas"])
+        kept = {each.name for each in own if each.name in schema.names and schema.field(each.name).type == each.type}
+        notes["columns"] = [each for each in notes["columns"] if each["field_name"] in kept]
+        notes["index_columns"] = [each for each in notes["index_columns"] if isinstance(each, dict) or each in kept]
+        for name in plan.summary.range_index.keys() - own.names:
+            types = {"pandas_type": "int64", "numpy_type": "int64", "metadata": None}
+            notes["columns"].append({"name": name, "field_name": name, **types})
+            notes["index_columns"] = [name]
+        return {b"pandas": json.dumps(notes)}
+    return {}
 
 
 def _common_types(arrow: Any, schemas: Sequence[Any]) -> dict[str, Any]:

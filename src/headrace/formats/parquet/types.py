@@ -44,12 +44,18 @@ def list_columns(forms: Iterable[StructForm]) -> dict[str, list[str]]:
     return {"list_columns": names} if names else {}
 
 
+def features_of(schema: Any) -> dict[str, Any]:
+    """The `datasets` library's notes on the columns."""
+    with suppress(LookupError, RecursionError, TypeError, ValueError):
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    return {}
+
+
 def row_form(url: str, schema: Any, names: Iterable[str], nulls: Collection[FieldPath] | None) -> StructForm:
     """`nulls` are the fields that are null anywhere in the dataset. With None, all values are Python's own."""
     images = {}
-    with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        # Only the notes that the `datasets` library leaves tell an image from any other struct.
-        images = _images_in(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    with suppress(AttributeError, LookupError, RecursionError, TypeError):
+        images = _images_in(features_of(schema))  # Nothing else tells an image from any other struct.
     return _struct(url, [schema.field(name) for name in names], (), images, nulls)
 
 
@@ -67,14 +73,15 @@ def _struct(url: str, fields: Iterable[Any], path: FieldPath, images: Any, nulls
 
 def _form(url: str, declared: Any, path: FieldPath, images: Any, nulls: Collection[FieldPath] | None) -> Form:
     kind, types = bare_type(declared), require_pyarrow().types
+    masked = nulls is not None and path in nulls and needs_mask(kind)
     if nulls is not None and (*path, ITEMS) not in nulls and (numbers := _numeric_form(declared)):
-        return NullableForm(numbers, masked=True) if path in nulls and _needs_mask(kind) else numbers
+        return NullableForm(numbers, masked=True) if masked else numbers
     if base := _dtype_of(kind):
         return NullableForm(NumberForm(base, as_python=np.dtype(base).kind not in "Mm"))
     if (items := item_type(kind)) is not None:
         item = _form(url, items, path, images, None)
         item = replace(item, convert=_pair) if types.is_map(kind) else item  # type: ignore[type-var]
-        return NullableForm(ListForm(item, list if nulls is None else ListCell))
+        return NullableForm(ListForm(item, list if nulls is None else ListCell), masked)
     if types.is_struct(kind):
         if images is True or nulls is None:
             return NullableForm(_struct(url, kind, path, images, None), convert=_image if images is True else None)
@@ -109,7 +116,7 @@ def _dtype_of(kind: Any) -> str | None:
     return name if re.fullmatch(r"u?int\d+|bool", name) else _DTYPES.get(name)
 
 
-def _needs_mask(kind: Any) -> bool:
+def needs_mask(kind: Any) -> bool:
     """Whether a type is stacked as numbers, and has no NaN or NaT to stand for a null."""
     form = _numeric_form(kind)
     return form is not None and form.dtype.kind not in "fMm"
@@ -118,11 +125,11 @@ def _needs_mask(kind: Any) -> bool:
 def leaves(kind: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, bool]]:
     """For each of a type's columns in Parquet: its field, and whether its form depends on having nulls."""
     if (items := item_type(kind)) is not None:
-        yield from (((*path, ITEMS), _needs_mask(kind)) for _ in leaves(items))
+        yield from (((*path, ITEMS), needs_mask(kind)) for _ in leaves(items))
     elif bare_type(kind).num_fields:
         yield from (leaf for each in bare_type(kind) for leaf in leaves(each.type, (*path, each.name)))
     else:
-        yield path, _needs_mask(kind)
+        yield path, needs_mask(kind)
 
 
 def nulls_in(array: Any, path: FieldPath) -> Iterator[FieldPath]:
@@ -134,7 +141,7 @@ def nulls_in(array: Any, path: FieldPath) -> Iterator[FieldPath]:
         yield path
     while item_type(array.type) is not None:
         array = bare_array(array.flatten())
-        if array.null_count and _needs_mask(array.type):
+        if array.null_count and needs_mask(array.type):
             yield (*path, ITEMS)
 
 

@@ -27,8 +27,9 @@ _LEFT_AS_THEY_ARE = frozenset([str, bytes, type(None), Decimal, UUID, ListCell])
 
 def collate(samples: Sequence[Any], path: str = "sample") -> Any:
     """torch's `default_collate`, which also takes a table's cells, drops no field, and names the field at fault."""
-    first = samples[0]
     try:
+        samples = _with_same_masks(samples)
+        first = samples[0]
         if isinstance(first, Mapping) and any(len(each) != len(first) for each in samples):
             raise KeyError("the samples have different fields")
         if type(first) is dict:
@@ -50,6 +51,17 @@ def collate(samples: Sequence[Any], path: str = "sample") -> Any:
     except (RuntimeError, TypeError, LookupError, ValueError, OverflowError) as error:
         raise_if_system_fault(error)
         raise recast(error, _why_not_batchable(samples, path) or f"{path} can't be batched: {error}") from error
+
+
+def _with_same_masks(samples: Sequence[Any]) -> Sequence[Any]:
+    """A table that has no null in a column has no mask for it, and may be mixed with one that has."""
+    keys = samples[0].keys() if type(samples[0]) is dict else None
+    if keys is None or not any(type(each) is dict and each.keys() != keys for each in samples):
+        return samples
+    rows = [each for each in samples if type(each) is dict]
+    masks = {key for each in rows for key in each if type(each[key]) is bool and str(key).endswith("_mask")}
+    filled = [each | {mask: each.get(mask, True) for mask in sorted(masks) if mask[:-5] in each} for each in rows]
+    return filled if len(rows) == len(samples) else samples
 
 
 class _Destination(threading.local):
@@ -187,10 +199,16 @@ class PadCollate:
         return self._batch(samples, None, "sample")
 
     def _batch(self, values: Sequence[Any], key: Any, path: str) -> Any:
+        values = _with_same_masks(values)
         first = values[0]
         if isinstance(first, Mapping) and all(isinstance(v, Mapping) and v.keys() == first.keys() for v in values):
             return {name: self._batch([v[name] for v in values], name, f"{path}[{name!r}]") for name in first}
         if ListCell in map(type, values):
+            if _has_numbers(list(values)):
+                raise HeadraceError(
+                    f"{path} can't be padded: its column has nulls inside lists, or lists of uneven lists. "
+                    "Make each an array in a transform, or leave it out with columns=."
+                )
             return list(values)
         if all(map(_is_sequence, values)):
             return self._padded([torch.as_tensor(value) for value in values], key, path)
@@ -222,6 +240,10 @@ class PadCollate:
 def _holds(dtype: torch.dtype, value: float) -> bool:
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= value <= high and value == int(value)
+
+
+def _has_numbers(value: Any) -> bool:
+    return any(map(_has_numbers, value)) if isinstance(value, list) else isinstance(value, int | np.ndarray)
 
 
 def _is_sequence(value: Any) -> bool:

@@ -217,7 +217,8 @@ class OutputJob:
         if saved and (saved.base == base or saved.kind != call.kind) and self._has_records(saved.id):
             if call.mode != "overwrite":
                 self._saved = saved
-                raise self.changed(" and the ".join(changed))
+                began = f' It began with mode="{saved.mode}".' * ("mode" in changed)
+                raise self.changed(" and the ".join(changed), began)
             log.info(f"The {' and the '.join(changed)} changed, so the job in {self.store.url} starts again.")
         mode = "overwrite" if call.overwrites else None if call.resumes else call.mode
         abandoned = [*saved.abandoned, saved.id] if saved else []

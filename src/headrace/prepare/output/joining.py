@@ -1,10 +1,11 @@
 """Joining the indexes of datasets, as appending and merging do, and what must match for that."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from headrace.errors import HeadraceError, brief
-from headrace.formats.native.index import ChunkTable, Index, join_fields
+from headrace.errors import HeadraceError, brief, log
+from headrace.formats.native.index import ChunkTable, Fields, Index, join_fields
 from headrace.formats.native.records import RECORDS
 from headrace.formats.native.tokens import TokenColumn, TokenEncoding, describe_columns
 
@@ -51,6 +52,23 @@ def check_same_metadata(names: tuple[str, str], first: Mapping[str, Any], second
         )
 
 
+def type_conflict(names: tuple[str, str], first: Fields | None, second: Fields | None) -> str | None:
+    """Names a field to which the second brings another kind of value."""
+
+    def kinds(types: Sequence[str]) -> set[str]:
+        lists = (re.sub(r".* (array|tensor)|tuple", "list", each) for each in types if each != "none")
+        return {re.sub(r"^(u?int|float).*", "number", re.sub(r"\[.*", "", each)) for each in lists}
+
+    for field, types in (second or {}).items():
+        old = (first or {}).get(field, ())
+        if old != types and kinds(old) and kinds(types) - kinds(old):
+            return (
+                f"The field {brief(field)} is {' or '.join(old)} in {names[0]}, but {' or '.join(types)} in "
+                f"{names[1]}, so their samples can't be batched or exported together."
+            )
+    return None
+
+
 def _class_names(metadata: Mapping[str, Any]) -> dict[str, Any]:
     features = {name: each for name, each in metadata.get("features", {}).items() if isinstance(each, dict)}
     found = {name: each.get("names") for name, each in features.items() if each.get("_type") == "ClassLabel"}
@@ -65,6 +83,8 @@ def join_indexes(parts: Sequence[tuple[str, Index]]) -> Index:
     for name, index in parts[1:]:
         names = parts[0][0], name
         check_same_metadata(names, metadata, index.metadata)
+        if conflict := type_conflict(names, indexes[0].fields, index.fields):
+            log.warning(conflict)
         tokens = "tokens" in metadata or "tokens" in index.metadata
         check_same_content(names, (contents, contents_of(index.chunks.encodings)), tokens=tokens)
         contents |= contents_of(index.chunks.encodings)
