@@ -16,7 +16,7 @@ os.environ["PATH"] = os.pathsep.join([os.environ["PATH"], str(Path(sys.executabl
 ENVIRONMENTS = Path(".nox").absolute()
 TESTED_TORCH = "torch==2.13.0"
 # Peers write the tests' data. The examples that they ship need gigabytes of other packages, which are left out.
-LITDATA = ("litdata==0.2.76", "obstore", "tifffile", "zstd")
+LITDATA = ("litdata==0.2.78", "obstore", "tifffile", "zstd")
 MOSAIC = ("mosaicml-streaming==0.13.0", "catalogue", "python-snappy")
 OLDEST_PYTHON = "3.10"
 TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "psutil>=5.9")

@@ -9,7 +9,7 @@ import torch
 from tests.samples import write
 from tests.topology.ranks import ROOT, in_processes, vertex_nodes
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::headrace.errors.HeadraceWarning")
 
 ON_CPU = ("--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "--data.num_workers=0")
 FORKED = ("--trainer.strategy=ddp_fork", "--trainer.devices=2")

@@ -9,7 +9,7 @@ import torch
 from headrace import StreamingDataset
 from tests.topology.ranks import ROOT, in_process, kill_group, on_ranks, output_of, started
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::headrace.errors.HeadraceWarning")
 
 TEXTS = [str(ROOT / "pyproject.toml"), str(ROOT / "noxfile.py")]
 
@@ -41,7 +41,9 @@ def test_fabric_pretraining_is_killed_and_started_again(tmp_path):
     killed_at = torch.load("runs/fabric/last.ckpt")["step"]
     arguments += (f"--steps={killed_at + 50}",)
     with started(ROOT / "examples/pretrain_fabric.py", *arguments, cwd=tmp_path) as process:
-        assert f"Resuming at step {killed_at}" in output_of(process)
+        output = output_of(process)
+    assert f"Resuming at step {killed_at}" in output
+    assert "HeadraceWarning" not in output
 
     in_process(run, "pretrain_fabric", *arguments, "--checkpoint-dir=unbroken")
     on_ranks(2, run, "pretrain_fabric", *arguments, "--checkpoint-dir=two", "--devices=2", "--accumulate=2")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import headrace as ld
-from headrace.errors import HeadraceError, HeadraceWarning
+from headrace.errors import HeadraceError
 from headrace.streaming import CombinedStreamingDataset, ParallelStreamingDataset, StreamingDataLoader, StreamingDataset
 from headrace.streaming.item_loader import ParquetLoader, PyTreeLoader, TokensLoader
 
@@ -159,13 +159,37 @@ def test_a_subclass_transform_applies_once_on_every_path(low, kind):
     assert list(dataset.select([3, 4])) == [6, 8]
 
 
-def test_a_transform_that_nothing_calls_is_reported(low):
-    class Forgets(WithMethod):
-        def __getitem__(self, index):
-            return -super().__getitem__(index)
+def test_attributes_that_scripts_read(low):
+    dataset = StreamingDataset(low, shuffle=True)
+    loader = StreamingDataLoader(dataset, batch_size=50, backend="thread", ipc_backend="shm", shm_coalesce=True)
+    assert (dataset.shuffle, dataset.drop_last, dataset.seed, dataset.input_dir) == (True, True, 42, low)
+    assert (loader.current_epoch, dataset.current_epoch) == (0, 1)
+    assert [loader.current_epoch for _ in range(2) for _ in loader] == [1, 1, 2, 2]
 
-    with pytest.warns(HeadraceWarning, match="Call self.transform in __getitem__"):
-        assert Forgets(low)[3] == -3
+
+@pytest.mark.parametrize(
+    ("policy", "passes"), [(None, ("2.50", "0.62")), ("repeat", ("2.50", "0.62")), ("stop", ("1.00", "0.25"))]
+)
+def test_each_sources_passes_are_logged(policy, passes, both, caplog):
+    combined = CombinedStreamingDataset(both, weights=[0.5, 0.5], exhaustion_policy=policy, num_lanes=8)
+    with caplog.at_level("INFO", "headrace"):
+        drawn = flat(StreamingDataLoader(combined, batch_size=10))
+    assert re.search(r"{} over \S*low, {} over \S*high".format(*passes), caplog.text)
+    assert sum(number < 1000 for number in drawn) == pytest.approx(100 * float(passes[0]), abs=3)
+
+
+def test_every_name_and_argument_of_litdata_works_or_gets_advice(low, both):
+    litdata = pytest.importorskip("litdata")
+    for name in litdata.__all__:
+        try:
+            getattr(ld, name)
+        except AttributeError as error:
+            assert "headrace has no" in str(error)  # noqa: PT017
+    calls = {"StreamingDataset": low, "StreamingDataLoader": both[0]}
+    for name, first in (calls | {"CombinedStreamingDataset": both, "ParallelStreamingDataset": both}).items():
+        parameters = inspect.signature(getattr(litdata, name).__init__).parameters.values()
+        defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        assert len(getattr(ld, name)(first, **defaults)) in (100, 500)
 
 
 def test_combined_over_all_gives_every_sample_once(both):
@@ -228,6 +252,15 @@ def test_split(low):
         ("ld.CombinedStreamingDataset(both, batching_method='per_stream')", "its own loader"),
         ("ld.CombinedStreamingDataset(both, weights=[1, 1], iterate_over_all=True)", "Leave out weights"),
         ("ld.CombinedStreamingDataset(both, weights=[0, 0], iterate_over_all=False)", "above zero"),
+        ("ld.CombinedStreamingDataset(dict(zip('ab', both)))", "a name="),
+        ("ld.CombinedStreamingDataset(both, weights={0: [1, 1], 9: [1, 2]})", "other weights"),
+        ("ld.CombinedStreamingDataset(both, weights=[1, 1], weight_mode='tokens')", "TokensLoader"),
+        ("ld.CombinedStreamingDataset(both, weights=[1, 1], exhaustion_policy='redistribute')", "starts again"),
+        ("ld.CombinedStreamingDataset(both, weights=[1, 1], max_repeats=0)", "epoch_size"),
+        ("ld.CombinedStreamingDataset(both, world_size=2, global_rank=0)", "topology="),
+        ("ld.CombinedStreamingDataset(both).set_weights([1, 2])", "other weights"),
+        ("from headrace import Pipeline", "batch_transform="),
+        ("from headrace.streaming.weight_scheduler import LinearWeightScheduler", "other weights"),
         ("ld.ParallelStreamingDataset(both, length=float('inf'))", "large length"),
         ("ld.ParallelStreamingDataset(both, length=5, resume=False)", "select(range(length))"),
         ("ld.ParallelStreamingDataset(both, reset_rngs=True)", "seed a generator"),

@@ -115,6 +115,7 @@ def test_a_subclass_is_honoured_on_every_path(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     optimize(lambda number: (bytes(number + 1), f"{number}.wav"), range(12), "~/sounds", num_workers=4)
     dataset = Sounds("~/sounds")
+    assert list(dataset.select([4])) == [{"length": 5, "name": "4.wav"}]
     for loader in (
         DataLoader(dataset, num_workers=4),
         StreamingDataLoader(dataset),
@@ -123,7 +124,6 @@ def test_a_subclass_is_honoured_on_every_path(tmp_path, monkeypatch):
         assert [(batch["length"].item(), *batch["name"]) for batch in loader] == [
             (n + 1, f"{n}.wav") for n in range(12)
         ]
-    assert list(dataset.select([4])) == [{"length": 5, "name": "4.wav"}]
 
 
 def test_a_subclass_whose_iter_would_be_ignored_is_refused(folder):

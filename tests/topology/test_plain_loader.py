@@ -108,14 +108,14 @@ def test_a_trainer_tells_a_plain_loaders_dataset_the_epoch(workers, wrap, data, 
     assert fit(checkpoints[0])[0] == steps
 
 
-def test_one_warning_says_what_is_missing(data):
-    def epochs():
-        loader = DataLoader(StreamingDataset(data), 2)
-        return [batches_of(loader) for _ in range(2)]
+def test_a_trainer_knows_each_ranks_length_and_validates_after_it(data):
+    def fit():
+        model, loader = Recorder(), DataLoader(StreamingDataset(data, shuffle=True), 10)
+        trainer = quiet_trainer(max_epochs=1, devices=2, strategy="ddp")
+        trainer.fit(model, loader, DataLoader(StreamingDataset(data).select(range(20)), 5))
+        return [trainer.num_training_batches, len(model.steps), len(model.validated)]
 
-    for outcome in on_ranks(2, outcome_of, epochs):
-        (warning,) = outcome["warnings"]
-        assert all(words in warning for words in ("true length", "resume", "topology=Topology()"))
+    assert on_ranks(2, outcome_of, fit) == [{"value": [5, 5, 2], "error": None, "warnings": []}] * 2
 
 
 def spawned_rank(number, dataset, port, folder):
@@ -151,9 +151,12 @@ def test_forked_ranks_each_set_the_epoch_of_their_own_lasting_workers(data):
 
 def test_a_wrapper_that_shards_for_itself(data):
     accelerate = pytest.importorskip("accelerate")
+    from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
 
     def rank():
         accelerator = accelerate.Accelerator(cpu=True)
+        with pytest.raises(headrace.HeadraceError, match=r"Accelerate would shard.*topology=Topology\(\)"):
+            next(iter(DataLoaderShard(IterableDatasetShard(StreamingDataset(data), num_processes=2))))
         dataset = StreamingDataset(data, topology=Topology()).select(range(100))
         return batches_of(accelerator.prepare(DataLoader(dataset, 5)))
 

@@ -84,6 +84,25 @@ def redact_hyperparameters(module: Any, redacted: Callable[[Any], Any]) -> None:
             saved.update(redacted(saved))
 
 
+def redact_logged_hyperparameters(module: Any, redacted: Callable[[Any], Any]) -> None:
+    """Loggers get a copy that was made by `save_hyperparameters`."""
+    if hasattr(module, "_hparams_initial"):
+        module._hparams_initial = redacted(module._hparams_initial)
+
+
+def edit_checkpoints(trainer: Trainer, dump: Callable[..., dict[str, Any]]) -> None:
+    """From now on `dump` makes them, from the original method. Callbacks never see those that hold only weights."""
+    if "dump_checkpoint" not in vars(trainer._checkpoint_connector):
+        wrap(trainer._checkpoint_connector, "dump_checkpoint", dump)
+
+
+def trainer_being_made() -> Trainer | None:
+    """The one that is asking for the callbacks of installed packages."""
+    for frame in callers(".connectors.callback_connector:on_trainer_init"):
+        return frame.f_locals["self"].trainer  # type: ignore[no-any-return]
+    return None
+
+
 # Loaders
 
 

@@ -1,4 +1,4 @@
-"""Looks at the callers. What is found may lead to an error. Apart from torch's `drop_last`, it decides nothing."""
+"""Looks at the callers. What is found may lead to an error. Only a plain `DataLoader`'s sizes decide more."""
 
 import sys
 from collections.abc import Iterator

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_typed_storage
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate, pin_memory, worker
 
 from headrace.compat.stack import callers
@@ -59,6 +61,13 @@ def calling_loader_drops_last() -> bool:
         fetcher = frame.f_locals.get("self")
         return type(fetcher).__name__ == "_IterableDatasetFetcher" and bool(getattr(fetcher, "drop_last", False))
     return False
+
+
+def loader_that_asks_for_length(dataset: Any, *, frames_up: int) -> Any:
+    """The `DataLoader` over this dataset, if its `__len__` is that many frames above the caller."""
+    frame = sys._getframe(frames_up + 1)
+    loader = frame.f_locals["self"] if frame.f_code is DataLoader.__len__.__code__ else None
+    return loader if loader is not None and loader.dataset is dataset else None
 
 
 def batches_given_by_calling_loader() -> Callable[[], int] | None:

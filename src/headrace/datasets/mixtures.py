@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -20,20 +20,33 @@ from headrace.order.mixing import whole_weights
 from headrace.order.shuffle import Shuffle
 
 MAX_SOURCES = 10_000
+Datasets = Sequence[Dataset]  # type: ignore[type-arg]  # With a parameter, LightningCLI would refuse every dataset.
 
 
 class _Mixture(CatalogDataset):
-    def __init__(self, catalog: Catalog) -> None:
-        super().__init__()
-        self._headrace_mixture = catalog
+    _headrace_mixture: Catalog
 
     def _headrace_catalog(self) -> Catalog:
-        if type(self).__getitem__ is not _Mixture.__getitem__:
+        if type(self).__getitem__ is not _Mixture.__getitem__ or type(self).__len__ is not _Mixture.__len__:
             raise HeadraceError(
-                f"{type(self).__name__} overrides __getitem__, but a mixture has no index. "
-                "Give its sources a transform, or override __getitem__ there."
+                f"{type(self).__name__} overrides __getitem__ or __len__, but a mixture has no index. Give its sources "
+                "a transform, or override these there. For the length of an epoch, pass epoch_size=."
             )
-        return self._headrace_mixture
+        catalog, given, assigned = self._headrace_mixture, self._headrace_given, self._headrace_assigned()
+        if given:  # A source may have been given another transform or shuffle since.
+            sources = _sources_of(given["datasets"])
+            preferences = checked_preferences(seed=given.get("seed")).over(_agreed(sources))
+            catalog = replace(catalog, sources=sources, preferences=preferences)
+        if assigned.shuffle is not None:
+            shuffle = Preferences(shuffle=assigned.shuffle)
+            sources = [replace(each, preferences=shuffle.over(each.preferences)) for each in catalog.sources]
+            catalog = replace(catalog, sources=sources)
+        transforms = self._headrace_transforms(tuple(catalog.transforms))
+        return replace(catalog, preferences=assigned.over(catalog.preferences), transforms=transforms)
+
+    def _headrace_restore(self, stored: Mapping[str, Any]) -> None:
+        kind = CombinedStreamingDataset if isinstance(self, CombinedStreamingDataset) else ParallelStreamingDataset
+        self._headrace_init_again(kind.__init__, stored["arguments"], stored["own"])
 
     def __getitem__(self, index: Any) -> Any:
         raise HeadraceError("A mixture has no stored order to index. Index a source, or use loader.batch_at(step).")
@@ -50,10 +63,13 @@ class CombinedStreamingDataset(_Mixture):
         epoch_size: With weights, the samples in an epoch. By default, the sum of the sources' lengths.
     """
 
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
+    _headrace_fixed = ("weights", "epoch_size")
+
     @with_litdata_arguments
     def __init__(
         self,
-        datasets: Sequence[Dataset[Any]],
+        datasets: Datasets,
         *,
         weights: Sequence[float] | None = None,
         seed: int | None = None,
@@ -62,12 +78,13 @@ class CombinedStreamingDataset(_Mixture):
         sources = _sources_of(datasets)
         catalog = Catalog(sources=sources, preferences=checked_preferences(seed=seed).over(_agreed(sources)))
         if weights is not None:
-            whole = whole_weights(checked_weights(weights, len(sources)))
+            weights = checked_weights(weights, len(sources))
             size = optional_number("epoch_size", epoch_size)
-            catalog = replace(catalog, kind="weighted", weights=whole, epoch_size=size)
+            catalog = replace(catalog, kind="weighted", weights=whole_weights(weights), epoch_size=size)
         elif epoch_size is not None:
             raise HeadraceError("Without weights, an epoch is every sample once. Give weights too, or no epoch_size.")
-        super().__init__(catalog)
+        super().__init__({"datasets": list(datasets), "weights": weights, "seed": seed, "epoch_size": epoch_size})
+        self._headrace_mixture = catalog
 
 
 class ParallelStreamingDataset(_Mixture):
@@ -79,20 +96,22 @@ class ParallelStreamingDataset(_Mixture):
         transform: Applied to each tuple, after the sources' own transforms.
     """
 
+    __module__ = "headrace"
+    _headrace_fixed = ("epoch_size",)
+
     @with_litdata_arguments
     def __init__(
-        self, datasets: Sequence[Dataset[Any]], *, epoch_size: int | None = None, transform: Transform | None = None
+        self, datasets: Datasets, *, epoch_size: int | None = None, transform: Transform | None = None
     ) -> None:
         sources = _sources_of(datasets)
         size, transforms = optional_number("epoch_size", epoch_size), as_functions("transform", transform)
-        super().__init__(
-            Catalog(
-                sources=sources, preferences=_agreed(sources), kind="parallel", epoch_size=size, transforms=transforms
-            )
+        super().__init__({"datasets": list(datasets), "epoch_size": size, "transform": transform})
+        self._headrace_mixture = Catalog(
+            sources=sources, preferences=_agreed(sources), kind="parallel", epoch_size=size, transforms=transforms
         )
 
 
-def _sources_of(datasets: Sequence[Dataset[Any]]) -> list[Source]:
+def _sources_of(datasets: Datasets) -> list[Source]:
     if not isinstance(datasets, list | tuple) or not 0 < len(datasets) <= MAX_SOURCES:
         raise HeadraceError(f"datasets must be a list of 1 to {MAX_SOURCES:,} datasets, but is {brief(datasets)}.")
     if any(isinstance(dataset, _Mixture) for dataset in datasets):

@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError
 from headrace.system.runtime import runtime
 from headrace.topology.detection import Topology, detect_quietly
 
-_EPOCH, _CHOSEN_BY, _PASS_SEED, _PASS_EPOCH, _WARNED = range(5)
+_EPOCH, _CHOSEN_BY, _PASS_SEED, _PASS_EPOCH, _OUT_OF_ORDER = range(5)
 NOBODY, TRAINER, USER = range(3)
 
 
@@ -78,12 +78,18 @@ class SharedWithWorkers:
             raise found
         return found or detect_quietly()
 
-    def first_to_warn(self) -> bool:
-        worker = get_worker_info()
-        if self._numbers[_WARNED] or (worker and worker.id):
-            return False
-        self._numbers[_WARNED] = 1
-        return True
+    @property
+    def epoch(self) -> int:
+        return int(self._numbers[_EPOCH])
+
+    @property
+    def given_out_of_order(self) -> int:
+        """The most samples that a pass has given in another order than the stored one, unless it was for training."""
+        return int(self._numbers[_OUT_OF_ORDER])
+
+    def note_out_of_order(self, samples: int) -> None:
+        if not self._numbers[_CHOSEN_BY]:
+            self._numbers[_OUT_OF_ORDER] = max(samples, self.given_out_of_order)
 
 
 def _claim_all() -> None:

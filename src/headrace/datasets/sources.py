@@ -4,15 +4,16 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
 from torch.utils.data import Subset
 
-from headrace.datasets.sample_info import IndexScope
+from headrace.datasets.map_style import class_names_of, contents_of
 from headrace.datasets.transforms import Function, apply
+from headrace.errors import log
 from headrace.formats.reader import Columns, Pin, Reader, Segment
 from headrace.order import Ints
 from headrace.order.shuffle import Shuffle
@@ -20,6 +21,8 @@ from headrace.order.views import View
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.system.meter import meter
 from headrace.topology import Topology
+
+_MOST_SOURCES_LOGGED = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +98,10 @@ class Source(ABC):
     def stored_index(self, index: int) -> int:
         return int(self.stored_indices(np.array([index]))[0])
 
+    def class_names(self) -> dict[str, list[Any]]:
+        """For each field that is known to number classes: their names."""
+        return {}
+
     def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
         """Whatever can be done for many samples at once, and without the user's code."""
         return [None] * len(indices)
@@ -106,7 +113,7 @@ class Source(ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class IndexedSource(Source):
-    """A map-style dataset. Only its length tells it from another."""
+    """A map-style dataset. Its fingerprint, which seeds its samples in a mixture, is only its length."""
 
     dataset: Any
     length: int
@@ -130,14 +137,32 @@ class IndexedSource(Source):
             indices, dataset = np.array([int(dataset.indices[each]) for each in indices.tolist()]), dataset.dataset
         return indices
 
+    def contents(self, segments: int | None = None) -> str:
+        return self._contents
+
+    def class_names(self) -> dict[str, list[Any]]:
+        return class_names_of(self.dataset)
+
+    @cached_property
+    def _contents(self) -> str:
+        return contents_of(self.dataset)
+
     def finish(self, index: int, stored: Any) -> Any:
         return self.dataset[index]
+
+
+class _Row(NamedTuple):
+    """What was read for one call of a subclass's `__getitem__`."""
+
+    number: int
+    stored_id: int
+    stored: Any
 
 
 class _ReadAlready(threading.local):
     """Lets a subclass's `__getitem__` call `super()` without giving up reading by batch."""
 
-    sample: tuple[View, int, Any] | None = None
+    row: tuple[Reader, _Row] | None = None
 
 
 _read_already = _ReadAlready()
@@ -176,6 +201,10 @@ class StoredSource(Source):
     def contents(self, segments: int | None = None) -> str:
         return self.reader.contents(segments)
 
+    def class_names(self) -> dict[str, list[Any]]:
+        names = self.reader.class_names() if self.subclass is None else {}
+        return {name: each for name, each in names.items() if self.columns is None or name in self.columns}
+
     @cached_property
     def unit_edges(self) -> Ints | None:
         return None if self.reader.unit_edges is None else self.view.unit_edges(self.reader.unit_edges)
@@ -185,29 +214,37 @@ class StoredSource(Source):
         return bool(self.transforms) or self.subclass is not None
 
     def stored_indices(self, indices: Ints) -> Ints:
-        return self.view.ids(indices)
+        return self.view.rows(indices)
 
     def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
-        return self.reader.read(self.view.ids(indices), self.columns, hints)
+        ids = self.view.ids(indices)
+        samples = self.reader.read(ids, self.columns, hints)
+        if self.subclass is None:
+            return samples
+        return list(map(_Row, self.view.rows(indices).tolist(), ids.tolist(), samples))
 
     def read_stacked(self, indices: Ints, hints: ReadHints = NO_HINTS) -> Any | None:
+        if self.subclass is not None:
+            return None
         return self.reader.read_stacked(self.view.ids(indices), self.columns, hints)
 
     def finish(self, index: int, stored: Any) -> Any:
         if self.subclass is None:
             return apply(self.transforms, stored)
-        _read_already.sample = self.view, index, stored
+        _read_already.row = self.reader, stored
         try:
-            return self.subclass[index]
+            return self.subclass._headrace_own_sample(stored.number)
         finally:
-            _read_already.sample = None
+            _read_already.row = None
 
-    def sample(self, index: int) -> Any:
-        """One sample, transformed."""
-        ready, _read_already.sample = _read_already.sample, None
-        stored = ready[2] if ready and ready[:2] == (self.view, index) else self.read(np.array([index]))[0]
-        with IndexScope(self.name, partial(self.stored_index, index)):
-            return apply(self.transforms, stored)
+    def stored_sample(self, stored_id: int) -> Any:
+        """One sample, before any transform."""
+        if _read_already.row is not None:
+            reader, row = _read_already.row
+            if reader is self.reader and row.stored_id == stored_id:
+                _read_already.row = None
+                return row.stored
+        return self.reader.read(np.array([stored_id]), self.columns)[0]
 
 
 Kind = Literal["concatenated", "weighted", "parallel"]
@@ -232,6 +269,18 @@ class Catalog:
         if self.kind == "weighted":
             counts = [count for count, weight in zip(counts, self.weights, strict=True) if weight]
         return self.epoch_size or (min(counts) if self.kind == "parallel" else sum(counts))
+
+    def log_passes(self) -> None:
+        """Say how often an epoch goes through each source, since a small one may come many times."""
+        if self.kind == "concatenated":
+            return
+        total = sum(self.weights)
+        shares = [weight / total for weight in self.weights] or [1.0] * len(self.sources)
+        pairs = zip(self.sources, shares, strict=True)
+        passes = sorted(((self.size * share / each.count, each.label) for each, share in pairs), reverse=True)
+        listed = ", ".join(f"{count:,.2f} over {label}" for count, label in passes[:_MOST_SOURCES_LOGGED])
+        more = ", and fewer over the others" if len(passes) > _MOST_SOURCES_LOGGED else ""
+        log.info("An epoch of %s samples makes these passes: %s%s.", f"{self.size:,}", listed, more)
 
     @property
     def is_remote(self) -> bool:

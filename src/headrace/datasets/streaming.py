@@ -3,9 +3,11 @@
 import copy
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from importlib import import_module
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -13,12 +15,14 @@ import numpy as np
 
 from headrace.arguments import byte_size, one_of
 from headrace.compat.litdata.arguments import with_litdata_arguments
-from headrace.compat.litdata.names import transform_attribute
+from headrace.datasets import subclassing
 from headrace.datasets.base import CatalogDataset
 from headrace.datasets.planning import checked_preferences
+from headrace.datasets.sample_info import IndexScope
 from headrace.datasets.sources import Catalog, StoredSource
+from headrace.datasets.storing import STORED
 from headrace.datasets.tokens import TokensLoader
-from headrace.datasets.transforms import Transform, as_functions
+from headrace.datasets.transforms import Transform, apply, as_functions
 from headrace.errors import HeadraceError, brief
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import Columns, Reader, ReadOptions
@@ -57,7 +61,21 @@ class StreamingDataset(CatalogDataset):
         cache_dir: Where downloaded and decompressed data is kept.
         max_cache_size: A limit for that cache, such as "100GB".
         storage_options: Settings for the store, such as `{"endpoint_url": ...}`.
+
+    A subclass's own `__getitem__` and `__len__` count the whole dataset, also under a view, as under torch's `Subset`.
     """
+
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
+    _headrace_fixed = ("input_dir", "item_loader", "subsample", "on_error", "cache_dir", "max_cache_size")
+    _headrace_views: tuple[dict[str, Any], ...] = ()
+    """The calls that made this view, as plain values."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__getitem__ is not StreamingDataset.__getitem__:
+            subclassing.surround(cls, "__getitem__", "_headrace_around_getitem")
+            if cls.__getattribute__ is object.__getattribute__:
+                cls.__getattribute__ = subclassing.noting_transform  # type: ignore[method-assign]
 
     @with_litdata_arguments
     def __init__(
@@ -79,7 +97,7 @@ class StreamingDataset(CatalogDataset):
         max_cache_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(locals())
         one_of("on_error", on_error, ("raise", "replace"))
         if name is not None and not (type(name) is str and 0 < len(name) <= _MAX_NAME_LENGTH):
             raise HeadraceError(f"name must be a str of 1 to {_MAX_NAME_LENGTH} characters, but is {brief(name)}.")
@@ -89,7 +107,7 @@ class StreamingDataset(CatalogDataset):
             checked_preferences(shuffle, seed, drop_last, topology),
             as_functions("transform", transform),
         )
-        fraction = checked_fraction("subsample", subsample, _MAX_SUBSAMPLE)
+        checked_fraction("subsample", subsample, _MAX_SUBSAMPLE)
         options = ReadOptions(
             allow_pickle=allow_pickle,
             cache_dir=None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir)),
@@ -108,10 +126,10 @@ class StreamingDataset(CatalogDataset):
         elif item_loader.boundaries:
             raise HeadraceError("boundaries=True marks documents inside blocks. Give TokensLoader a block_size too.")
         reader.prepare(chosen)
-        view = views.subsample(views.Whole([segment.count for segment in reader.segments]), fraction)
+        self._headrace_location = _absolute(input_dir)
         self._headrace_source = StoredSource(
             reader=reader,
-            view=not_empty(view, f"subsample={subsample}", reader),
+            view=views.Whole([segment.count for segment in reader.segments]),
             block_size=block_size,
             columns=chosen,
             transforms=transforms,
@@ -121,44 +139,151 @@ class StreamingDataset(CatalogDataset):
         )
 
     def __len__(self) -> int:
-        return self._headrace_source.count
+        source = self._headrace_source
+        return len(source.reader) if source.view.description else source.count
 
     def __getitem__(self, index: Any) -> Any:
-        source = self._headrace_transformed()
+        source = self._headrace_source
+        is_whole = self._headrace_indexes_itself  # Then the view has been applied already.
+        count = len(source.reader) if is_whole and source.view.description else source.count
         if isinstance(index, slice):
-            return [self[each] for each in range(source.count)[index]]
-        try:
-            return source.sample(range(source.count)[operator.index(index)])
-        except IndexError:
-            if -source.count <= index < source.count:
-                raise
-            raise SampleIndexError(f"There is no sample {index}: {source.label} has {source.count:,}.") from None
+            return [StreamingDataset.__getitem__(self, each) for each in range(count)[index]]
+        place = _checked_index(index, count, source)
+        stored_id = place if is_whole else int(source.view.ids(np.array([place]))[0])
+        stored = source.stored_sample(stored_id)
+        with IndexScope(source.name, lambda: stored_id):
+            return apply(self._headrace_transforms(tuple(source.transforms)), stored)
 
     def __repr__(self) -> str:
-        source = self._headrace_source
+        if STORED in vars(self):
+            return f"<{type(self).__name__} {vars(self)[STORED]['arguments']['input_dir']}>"
+        source = self._headrace_rows()
         return f"<{type(self).__name__} {source.label}: {source.count:,} samples {source.form}".rstrip() + ">"
 
     def select(self: AnyDataset, indices: Iterable[int]) -> AnyDataset:
         """A view of the samples with these indices, or where a boolean mask is true. They stay in stored order."""
-        source = self._headrace_source
-        return self._with_view(views.Selection(source.view, _checked_indices(indices, source)), source.name)
+        source = self._headrace_rows()
+        ascending = _checked_indices(indices, source)
+        is_scattered = ascending[-1] - ascending[0] >= len(ascending) or len(ascending) == 1 < ascending[0]
+        if is_scattered and ascending[-1] < self._headrace_shared.given_out_of_order:
+            raise HeadraceError(
+                "select() counts samples in stored order, but iterating this dataset gave them shuffled or sharded, so "
+                "indices from that loop are wrong. Open it again, and loop over dataset[i] in place of the dataset. "
+                "If the indices came from elsewhere, call select() before iterating."
+            )
+        gaps = zlib.compress(np.diff(ascending, prepend=0).astype("<i8").tobytes(), 1)
+        return self._with_view(views.Selection(source.view, ascending), {"select": gaps})
 
-    def _with_view(self: AnyDataset, view: views.View, name: str | None) -> AnyDataset:
+    def _with_view(self: AnyDataset, view: views.View, call: dict[str, Any]) -> AnyDataset:
         viewed = copy.copy(self)
-        CatalogDataset.__init__(viewed)
-        viewed._headrace_source = replace(self._headrace_source, view=view, name=name)
+        viewed._headrace_shared = type(self._headrace_shared)()
+        viewed._headrace_source = replace(self._headrace_source, view=view)
+        viewed._headrace_views = (*self._headrace_views, call)
         return viewed
 
-    def _headrace_transformed(self) -> StoredSource:
+    @property
+    def _headrace_indexes_itself(self) -> bool:
+        return type(self).__getitem__ is not StreamingDataset.__getitem__
+
+    def _headrace_made(self) -> None:
+        super()._headrace_made()
+        if "_headrace_source" not in vars(self):
+            return
+        given, kind = self._headrace_given.get("transform"), type(self)
+        attribute = getattr(self, "transform", None) if "transform" in self._headrace_own else None
+        is_another = attribute is not None and attribute != given
+        if self._headrace_indexes_itself and (is_another or given is None):
+            self._headrace_own |= {"transform"}
+        elif is_another and ("transform" in vars(self) if given else kind.__iter__ is not CatalogDataset.__iter__):
+            raise HeadraceError(
+                f"{kind.__name__} has a transform attribute beside {'transform=' if given else 'its own __iter__'}, so "
+                "it is not clear what to apply. Pass all that samples need as transform=, and rename the attribute."
+            )
+        else:
+            self._headrace_own -= {"transform"}
+            if attribute is None:
+                vars(self).pop("transform", None)
+        # Only now, so that a subclass's __init__ sees the rows that its __getitem__ will be asked for.
+        subsample = self._headrace_given.get("subsample", 1)
+        if subsample != 1:
+            source = self._headrace_rows()
+            view = views.subsample(source.view, checked_fraction("subsample", subsample, _MAX_SUBSAMPLE))
+            self._headrace_source = replace(source, view=not_empty(view, f"subsample={subsample}", source.reader))
+
+    def _headrace_length(self, method: Callable[[Any], int]) -> int:
+        view = self._headrace_source.view
+        return len(view) if view.description else subclassing.own_length(self)
+
+    def _headrace_around_getitem(self, method: Callable[..., Any], index: Any, *more: Any, **options: Any) -> Any:
+        if more or options or not subclassing.is_from_outside(self, "__getitem__", method):
+            return method(self, index, *more, **options)
         source = self._headrace_source
-        transform = None if source.transforms else transform_attribute(self, StreamingDataset)
-        return source if transform is None else replace(source, transforms=as_functions("transform", transform))
+        if source.view.description and isinstance(index, slice):
+            return [self[each] for each in range(source.count)[index]]
+        if source.view.description:
+            index = int(source.view.rows(np.array([_checked_index(index, source.count, source)]))[0])
+        return self._headrace_own_sample(index)
+
+    def _headrace_own_sample(self, row: Any) -> Any:
+        if "_headrace_is_unfinished" in vars(self):
+            return subclassing.own_sample(self, row, owns_transform=False, is_transformed=False)
+        owns = "transform" in self._headrace_own
+        applied = not owns and bool(self._headrace_transforms(tuple(self._headrace_source.transforms)))
+        return subclassing.own_sample(self, row, owns_transform=owns, is_transformed=applied)
+
+    def _headrace_rows(self) -> StoredSource:
+        """The source, with a view that has as many samples as `len` says."""
+        source, length, kind = self._headrace_source, len(self), type(self).__name__
+        if length == source.count:
+            return source
+        if not length or (length > source.count and not self._headrace_indexes_itself):
+            raise HeadraceError(
+                f"{kind}.__len__ gives {length:,}, and {source.label} has {source.count:,} samples. Return 1 to "
+                f"{source.count:,}, or override __getitem__ to make the others. For repeats, use subsample above 1."
+            )
+        return replace(source, view=views.OwnLength(length, source.count))
 
     def _headrace_catalog(self) -> Catalog:
-        source = self._headrace_transformed()
-        if type(self).__getitem__ is not StreamingDataset.__getitem__:
-            source = replace(source, subclass=self)
+        source = self._headrace_rows()
+        source = replace(
+            source,
+            transforms=self._headrace_transforms(tuple(source.transforms)),
+            preferences=self._headrace_assigned().over(source.preferences),
+            subclass=self if self._headrace_indexes_itself else None,
+        )
         return Catalog(sources=[source], preferences=source.preferences)
+
+    def _headrace_to_store(self) -> tuple[dict[str, Any], Mapping[str, Any]] | None:
+        state = super()._headrace_to_store()
+        if state is not None:
+            arguments = state[0]["arguments"]
+            cache_dir = arguments["cache_dir"] and os.fspath(arguments["cache_dir"])
+            arguments.update(input_dir=self._headrace_location, cache_dir=cache_dir, allow_pickle=None)
+            state[0]["views"] = list(self._headrace_views)
+        return state
+
+    def _headrace_restore(self, stored: Mapping[str, Any]) -> None:
+        # A file must not be able to allow itself to run code.
+        arguments = {**stored["arguments"], "allow_pickle": False}
+        self._headrace_init_again(StreamingDataset.__init__, arguments, stored["own"])
+        viewed = self
+        for call in stored["views"]:
+            if "select" in call:
+                viewed = viewed.select(np.frombuffer(zlib.decompress(call["select"]), "<i8").cumsum())
+            else:
+                viewed = import_module("headrace").train_test_split(viewed, **call["split"])[call["part"]]
+        self._headrace_source, self._headrace_views = viewed._headrace_source, viewed._headrace_views
+
+
+def _absolute(location: Location) -> str:
+    text = os.fspath(location)
+    return text if "://" in text or text.startswith("local:") else os.path.join(os.getcwd(), os.path.expanduser(text))
+
+
+def _checked_index(index: Any, count: int, source: StoredSource) -> int:
+    if not -count <= operator.index(index) < count:
+        raise SampleIndexError(f"There is no sample {index}: {source.label} has {count:,}.")
+    return operator.index(index) % count
 
 
 def checked_fraction(name: str, value: Any, most: int) -> Fraction:

@@ -1,5 +1,6 @@
 """The forms that a transform may take."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import BuiltinMethodType, MethodType
 from typing import Any
@@ -8,8 +9,18 @@ from headrace.datasets.sample_info import rng_state
 from headrace.datasets.seeding import Generators
 from headrace.errors import HeadraceError, brief
 
+
+class _Nothing(ABC):
+    @abstractmethod
+    def __init__(self) -> None: ...
+
+
 Function = Callable[[Any], Any]
-Transform = Function | Sequence[Function] | Mapping[str, Function | Sequence[Function]]
+# LightningCLI takes the first type that fits. In saving, a function fits anything, so it must follow a mapping. In
+# parsing, a mapping fits a class with its init_args, so it must follow a function. The first mapping only saves.
+_Saved = Callable[[Any], _Nothing]
+_ByField = Mapping[str, Sequence[Function] | Function]
+Transform = Mapping[str, Sequence[_Saved] | _Saved] | Sequence[Function] | Function | _ByField
 
 _SAMPLES_ALWAYS_WATCHED = 8
 

@@ -103,6 +103,10 @@ class Reader(ABC):
     def lacks(self, column: str) -> bool:
         return self.fields is not None and column not in self.fields and column not in self.masks
 
+    def class_names(self) -> dict[str, list[Any]]:
+        """For each field that is known to number classes: their names."""
+        return {}
+
     def prepare(self, columns: Columns) -> None:  # noqa: B027
         """Work out now what reading these columns needs, so that no worker has to."""
 
@@ -127,3 +131,10 @@ class Reader(ABC):
     def as_blocks(self, block_size: int, columns: Columns = None, *, boundaries: bool = False) -> "Reader":
         """A reader of the same data, cut into blocks of tokens. `columns` are those that will be read."""
         raise HeadraceError(f"{self.url} can't be read as blocks of tokens. Open it without TokensLoader.")
+
+
+def class_names_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """From an index's metadata or a table's notes, by field."""
+    features = {name: each for name, each in metadata.get("features", {}).items() if isinstance(each, dict)}
+    found = {name: each.get("names") for name, each in features.items() if each.get("_type") == "ClassLabel"}
+    return found | {"label": metadata["classes"]} if "classes" in metadata else found

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.compat import lightning
 from headrace.datasets.base import tell_epoch
 from headrace.errors import HeadraceError
-from headrace.lightning import adoption, random_states, resuming
+from headrace.lightning import adoption, random_states, redaction, resuming
 from headrace.lightning.entry import Entry
 from headrace.lightning.evaluation import EvaluationFeed
 from headrace.lightning.feeds import Feed, TrainingFeed
@@ -51,6 +51,7 @@ class ExactResumeBase:
         others = [each for each in trainer.callbacks if not isinstance(each, ExactResumeBase)]
         trainer.callbacks = [self, *others]
         self._let_go()
+        redaction.redact_hyperparameters_of(trainer)
         given = lightning.given_data(trainer)
         if hasattr(given, "check_package"):  # A Trainer takes the other package's data module for a loader.
             given.check_package(trainer)

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,18 +15,21 @@ from torch.utils.data import Dataset
 
 from headrace.arguments import optional_number, whole_number
 from headrace.compat.lightning import redact_hyperparameters
-from headrace.datasets.base import catalog_of
+from headrace.datasets.base import CatalogDataset, catalog_of
+from headrace.datasets.map_style import is_dataset
 from headrace.datasets.mixtures import CombinedStreamingDataset, checked_weights
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog
-from headrace.datasets.splits import train_test_split
+from headrace.datasets.splits import split_map_style, train_test_split
+from headrace.datasets.storing import StoredByArguments
 from headrace.datasets.streaming import StreamingDataset
 from headrace.datasets.tokens import TokensLoader
 from headrace.datasets.transforms import Function, Transform, as_functions
 from headrace.errors import HeadraceError, brief
 from headrace.lightning.adoption import check_trainer_options
 from headrace.lightning.callback import ExactResumeBase
-from headrace.lightning.redaction import redact_saved_config, redacted
+from headrace.lightning.classes import check_same_classes
+from headrace.lightning.redaction import as_hyperparameters, redact_saved_config
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.loader import StreamingDataLoader
 from headrace.order.shuffle import Shuffle
@@ -41,6 +45,7 @@ if TYPE_CHECKING:
 Split = str | Dataset | Sequence[str | Dataset | Path] | Path | None  # type: ignore[type-arg]
 
 _MOST_DEFAULT_WORKERS = 8
+_ITEMS_LOOKED_AT = 100
 _HOMES = {"lightning": "headrace.lightning", "pytorch_lightning": "headrace.lightning.standalone"}
 
 
@@ -56,7 +61,7 @@ class _TransformingLoader(StreamingDataLoader):
         return replace(catalog, transforms=(*catalog.transforms, *self.transforms))
 
 
-class DataModuleBase:
+class DataModuleBase(StoredByArguments):
     """Streams datasets into a Trainer, on any topology, and resumes exactly from `ckpt_path=`.
 
     Args:
@@ -120,6 +125,8 @@ class DataModuleBase:
         max_cache_size: int | str | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
+        arguments = {name: each for name, each in locals().items() if name not in ("self", "__class__")}
+        attributes_before = set(vars(self))
         super().__init__()
         Batching(batch_size=batch_size, global_batch_size=global_batch_size)
         self.batch_size, self.global_batch_size = batch_size, global_batch_size
@@ -147,6 +154,12 @@ class DataModuleBase:
         self._loaded_state: Mapping[str, Any] | None = None
         self._check_splits()
         self._hide_missing_validation()
+        self._headrace_given = arguments
+        self._headrace_ours = {name for name in vars(self) if name[0] == "_"} - attributes_before | {"val_dataloader"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._headrace_open_stored()
 
     @property
     def trainer(self) -> "Trainer | None":
@@ -170,11 +183,12 @@ class DataModuleBase:
         """As Lightning's, but with no credentials and no dataset objects."""
         options["frame"] = options.get("frame") or inspect.stack(0)[1].frame
         super().save_hyperparameters(*args, **options)  # type: ignore[misc]
-        redact_hyperparameters(self, redacted)
+        redact_hyperparameters(self, as_hyperparameters)
 
     def train_dataloader(self) -> StreamingDataLoader:
         """A new loader, at the start of the data. A Trainer moves it on from its checkpoint."""
         datasets = self._datasets("train")
+        check_same_classes(datasets)
         mixed = len(datasets) > 1 or self._weights is not None
         dataset = CombinedStreamingDataset(datasets, weights=self._weights) if mixed else datasets[0]
         unsaid = self._preferences.shuffle is None and catalog_of(dataset).preferences.shuffle is None
@@ -225,6 +239,18 @@ class DataModuleBase:
             raise HeadraceError(
                 f"This Trainer is from {package}, so use: from {_HOMES[package]} import StreamingDataModule"
             )
+
+    def _headrace_to_store(self) -> tuple[dict[str, Any], Mapping[str, Any]] | None:
+        if "_headrace_given" not in vars(self):  # It came from a checkpoint of release 0.1.
+            return None
+        names = [name for name in vars(self) if name not in self._headrace_ours and not name.startswith("_headrace")]
+        return {"arguments": self._headrace_given}, {name: vars(self)[name] for name in names}
+
+    def _headrace_restore(self, stored: Mapping[str, Any]) -> None:
+        attributes = dict(vars(self))
+        vars(self).clear()
+        DataModuleBase.__init__(self, **stored["arguments"])
+        vars(self).update(attributes)
 
     def _current_loader(self) -> StreamingDataLoader | None:
         """A callback may make a loader of its own, just to look at a batch. That is not the one that trains."""
@@ -280,8 +306,7 @@ class DataModuleBase:
         if name in self._opened:
             return self._opened[name]
         if self._val_split is not None and name in ("train", "val"):
-            shares = [1 - self._val_split, self._val_split]
-            parts = [train_test_split(self._open(each), shares) for each in _as_list(self._splits["train"])]
+            parts = [self._split(self._open(each), self._val_split) for each in _as_list(self._splits["train"])]
             self._opened |= {"train": [part[0] for part in parts], "val": [part[1] for part in parts]}
         elif self._splits[name] is not None:
             self._opened[name] = [self._open(each) for each in _as_list(self._splits[name])]
@@ -289,10 +314,26 @@ class DataModuleBase:
             raise HeadraceError(f"The data module has no {name} data. Give it {name}=, a path or a dataset.")
         return self._opened[name]
 
+    def _split(self, dataset: Any, held_out: float) -> list[Any]:
+        if isinstance(dataset, CatalogDataset):
+            return train_test_split(dataset, [1 - held_out, held_out])
+        return split_map_style(dataset, held_out)
+
+    def _check_classes(self, name: str) -> None:
+        """Training data that can't be reached, as on a machine that only evaluates, is no obstacle."""
+        evaluated, trained = self._datasets(name), []
+        if any(source.class_names() for each in evaluated for source in catalog_of(each).sources):
+            with suppress(HeadraceError):
+                trained = self._datasets("train")
+        for dataset in evaluated if trained else ():
+            check_same_classes([*trained, dataset])
+
     def _open(self, data: Any) -> Any:
         return StreamingDataset(data, **self._opening) if isinstance(data, str | os.PathLike) else data
 
     def _evaluation_loaders(self, name: str) -> StreamingDataLoader | list[StreamingDataLoader]:
+        if name != "predict":
+            self._check_classes(name)
         size = self.eval_batch_size or self.batch_size
         if size is None and self.global_batch_size:
             trainer = self._running_trainer()
@@ -324,8 +365,8 @@ class DataModuleBase:
 
 def _as_list(split: Any) -> list[Any]:
     """A list of paths or datasets names sources. Any other list is itself a map-style dataset."""
-    names_sources = isinstance(split, list | tuple) and isinstance(split[0], str | os.PathLike | Dataset)
-    return list(split) if names_sources else [split]
+    first = split[:_ITEMS_LOOKED_AT] if isinstance(split, list | tuple) else ()
+    return list(split) if any(isinstance(each, str | os.PathLike) or is_dataset(each) for each in first) else [split]
 
 
 def _checked_skips(skip_steps: Any) -> dict[int, int]:

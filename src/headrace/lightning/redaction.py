@@ -1,44 +1,51 @@
-"""Keeps credentials out of the hyperparameters and the config that Lightning saves."""
+"""Keeps secrets out of the hyperparameters and the config that Lightning saves."""
+
+from __future__ import annotations
 
 import copy
-import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import Dataset
+from headrace.compat import lightning
+from headrace.datasets.map_style import is_dataset
+from headrace.storage.secrets import redacted
 
 if TYPE_CHECKING:
     from headrace.compat.lightning import Trainer
 
-# A list of what may stay, so that an option that is added later is safe by default.
-_HARMLESS_OPTIONS = {
-    *("anonymous", "retry_seconds", "stall_seconds", "slow_mount"),
-    *("endpoint_url", "profile_name", "region_name", "verify", "project"),
-}
-_URL = re.compile(r"(https?://)(?:[^/?#]*@)?([^?#]*).*", re.IGNORECASE | re.DOTALL)
+
+def as_hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Our data module's, without secrets. A dataset is only named, since it may be large."""
+
+    def named(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(named, value))
+        return f"<{type(value).__name__}>" if is_dataset(value) else value
+
+    return {name: named(each) for name, each in redacted(arguments, every_query=True).items()}
 
 
-def redacted(value: Any, name: Any = None) -> Any:
-    """A copy without secret `storage_options`, the logins and queries of URLs, or datasets, which hold both."""
-    if isinstance(value, Namespace):
-        value = copy.copy(value)
-        vars(value).update(redacted(vars(value)))
-        return value
-    if isinstance(value, Mapping):
-        keys = [key for key in value if name != "storage_options" or key in _HARMLESS_OPTIONS]
-        return {key: redacted(value[key], key) for key in keys}
-    if type(value) in (list, tuple):
-        return type(value)(map(redacted, value))
-    if isinstance(value, str) and (url := _URL.fullmatch(value)):
-        return url[1] + url[2]
-    return f"<{type(value).__name__}>" if isinstance(value, Dataset) else value
-
-
-def redact_saved_config(trainer: "Trainer") -> None:
-    """`LightningCLI` saves its whole config through a callback."""
+def redact_saved_config(trainer: Trainer) -> None:
+    """`LightningCLI` saves its whole config through a callback. The Trainer's own settings are left as they are."""
     for callback in trainer.callbacks:
         if hasattr(callback, "save_config") and isinstance(config := getattr(callback, "config", None), Namespace):
             callback.config = config = copy.copy(config)
-            if "data" in vars(config):
-                config.data = redacted(config.data)
+            for name in vars(config).keys() - {"trainer", "ckpt_path", "config"}:
+                vars(config)[name] = redacted(vars(config)[name], name)
+
+
+def redact_hyperparameters_of(trainer: Trainer) -> None:
+    """Of the model and any data module, in loggers and checkpoints. Their own `hparams` still have the secrets."""
+    modules = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore[attr-defined]
+    for module in modules:
+        lightning.redact_logged_hyperparameters(module, redacted)
+    if any(redacted(each.hparams) is not each.hparams for each in modules):
+        lightning.edit_checkpoints(trainer, _dump_redacted)
+
+
+def _dump_redacted(dump: Callable[..., dict[str, Any]], *arguments: Any, **options: Any) -> dict[str, Any]:
+    checkpoint = dump(*arguments, **options)
+    for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        checkpoint[key] = redacted(checkpoint[key])
+    return checkpoint

@@ -1,6 +1,7 @@
 """`StreamingDataLoader`."""
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +78,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
     The other arguments are `DataLoader`'s.
     """
 
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
+
     @with_litdata_arguments
     def __init__(
         self,
@@ -105,6 +108,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         sampler: None = None,
         batch_sampler: None = None,
     ) -> None:
+        attributes_before = set(vars(self))
         if sampler is not None or batch_sampler is not None:
             raise HeadraceError(
                 "StreamingDataLoader chooses the order itself, so it takes no sampler or batch_sampler. Use shuffle= "
@@ -157,6 +161,12 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         for name, owner in (("state_dict", self.guard), ("load_state_dict", self.guard), ("skip", self.session)):
             if getattr(type(self), name) is getattr(Resumable, name):
                 vars(self)[name] = getattr(owner, name)
+        self._headrace_ours = set(vars(self)) - attributes_before
+
+    @property
+    def current_epoch(self) -> int:
+        """The epochs that have begun, as LitData counts: 1 during the first."""
+        return self.session.epochs_begun
 
     def on(self, fabric: "Fabric", *, input_sharding: Any = None) -> LoaderOnFabric:
         """Stands in for `fabric.setup_dataloaders`: batches on the device, and a state that is always exact.
@@ -175,15 +185,25 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         the rank times the accumulated batches, plus the batch's number among those.
         """
         session = self.session
+        session.follow(self._catalog(self.dataset))
         ticket, masks = session.ticket_at(step, part), session.batching.pad_last
         return make_batch(
             session.plan.catalog, session.stream, ticket, self.collate_fn, self.batch_transform, masks=masks
         )
 
     def make_batches(self, session: Session, start: Position) -> Batches:
+        session.follow(self._catalog(self.dataset))
         given = {each.name: getattr(self, each.name, None) for each in fields(MakingOptions)}
         options = MakingOptions(**given | {"device": session.host.device})  # type: ignore[arg-type]
         return session.supply.batches(session.plan.catalog, session.schedule, start, options)
 
     def _catalog(self, dataset: Any) -> Catalog:
         return catalog_of(dataset)
+
+    def _headrace_to_store(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        names = inspect.signature(StreamingDataLoader.__init__).parameters.keys() & vars(self).keys()
+        arguments = {name: vars(self)[name] for name in sorted(names - {"sampler", "batch_sampler", "generator"})}
+        arguments["collate_fn"] = None if self.collate_fn is default_collate else self.collate_fn
+        context: Any = self.multiprocessing_context
+        arguments["multiprocessing_context"] = context and context.get_start_method()
+        return self._headrace_with_position(arguments, self._headrace_ours)

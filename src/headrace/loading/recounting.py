@@ -1,5 +1,6 @@
 """Checkpoints of release 0.1 on data that it misread, and that now has other samples."""
 
+import re
 from dataclasses import replace
 
 from headrace.datasets.sources import Source, StoredSource, fingerprint_of
@@ -11,6 +12,8 @@ from headrace.loading.state import SavedSource
 
 def why_recounted(source: Source, entry: SavedSource) -> str | None:
     """What that release got wrong in this source, if the entry was saved from it."""
+    if not entry.contents and isinstance(source, StoredSource) and _had_no_own_length(source, entry):
+        return "ignored its __len__"
     if entry.contents or source.form != entry.form or not isinstance(source, StoredSource):
         return None
     if not isinstance(source.reader, ForeignReader) or (
@@ -28,6 +31,11 @@ def why_recounted(source: Source, entry: SavedSource) -> str | None:
     if reader is None or not _was(reader, entry):
         return None
     return "missed some of its files, or read files that a writer had left behind"
+
+
+def _had_no_own_length(source: StoredSource, entry: SavedSource) -> bool:
+    form, count = re.subn(r"len\(\d+\)", "", source.form)
+    return bool(count) and form.split() == entry.form.split() and _was(source.reader, entry)
 
 
 def _was(reader: Reader, entry: SavedSource) -> bool:

@@ -2,13 +2,14 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Container, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from headrace import standby
 from headrace.compat.torch import copy_of_loader
+from headrace.datasets.storing import STORED, StoredByArguments
 from headrace.errors import HeadraceError
 from headrace.loading.exactness import StateGuard
 from headrace.loading.session import Batches, Session
@@ -16,7 +17,7 @@ from headrace.order.integers import hash_key
 from headrace.order.schedule import Position, Ticket
 
 
-class Resumable:
+class Resumable(StoredByArguments):
     """Has a session, and can make its batches."""
 
     gives_indices: ClassVar[bool] = False
@@ -27,6 +28,13 @@ class Resumable:
         vars(self).update(state)
         if "_cursor" in state and type(self) is not _FromFirstRelease:
             self.__class__ = _FromFirstRelease
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if STORED in vars(self) and not name.startswith("_"):
+                self._headrace_open_stored()
+            return object.__getattribute__(self, name)
 
     def start_session(self, session: Session) -> None:
         self.session, self.guard = session, StateGuard(session)
@@ -53,6 +61,21 @@ class Resumable:
     def skip(self, steps: int) -> None:
         """Jump over the samples of the next `steps` steps, without reading them."""
         self.session.skip(steps)
+
+    def _headrace_with_position(
+        self, arguments: dict[str, Any], ours: Container[str]
+    ) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        """What to store. Attributes that are not `ours` are a subclass's, but for the notes that Lightning leaves."""
+        state = self.session.state
+        stored = {"arguments": arguments, "state": None if state.position == Position() else state.to_dict()}
+        names = [name for name in vars(self) if name not in ours and not name.startswith(("_headrace", "__pl_"))]
+        return stored, {name: vars(self)[name] for name in names}
+
+    def _headrace_restore(self, stored: Mapping[str, Any]) -> None:
+        kind: type[Any] = next(each for each in type(self).__mro__ if each.__module__ == "headrace")
+        kind.__init__(self, **stored["arguments"])
+        if stored["state"]:
+            self.session.load_state_dict(stored["state"])
 
 
 class _FromFirstRelease(Resumable):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from headrace.datasets.planning import Plan
-from headrace.datasets.sources import Source
+from headrace.datasets.sources import IndexedSource, Source
 from headrace.errors import HeadraceError, log, warn
 from headrace.loading.recounting import why_recounted
 from headrace.loading.state import Anchor, Mix, SavedSource, State
@@ -120,8 +120,11 @@ def _difference(source: Source, entry: SavedSource) -> str | None:
     if source.pin and entry.pin and (conflict := source.pin.conflict_with(entry.pin)):
         return conflict
     if source.fingerprint(entry.segments) == entry.fingerprint:
-        is_same = not entry.contents or source.contents(entry.segments) == entry.contents
-        return None if is_same else "its files have the same names and sizes, but other contents"
+        if not entry.contents or source.contents(entry.segments) in ("", entry.contents):
+            return None
+        if isinstance(source, IndexedSource):
+            return "it has the same length, but is of another class or holds other rows"
+        return "its files have the same names and sizes, but other contents"
     size = entry.track.stretches[-1].size
     return "its samples differ" if size == source.count else f"it had {size:,} samples, and now {source.count:,} others"
 

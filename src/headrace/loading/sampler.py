@@ -1,6 +1,7 @@
 """`StreamingSampler`: the order alone."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from typing import Any
 
 from torch.utils.data import Sampler
 
@@ -30,6 +31,7 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
         topology: The ranks to deal to, if not those that are detected.
     """
 
+    __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
     gives_indices = True
 
     def __init__(
@@ -49,6 +51,7 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
                 raise HeadraceError("A mixture has no indices to sample. Give it to StreamingDataLoader instead.")
         else:
             catalog = catalog_of(range(len(data) if isinstance(data, Sized) else whole_number("data", data)))
+        self._headrace_data = data if isinstance(data, CatalogDataset) else catalog.size
         plan = Plan(catalog, checked_preferences(shuffle, seed, drop_last, topology))
         self.start_session(Session(plan, Batching(batch_size=batch_size, global_batch_size=global_batch_size)))
 
@@ -69,3 +72,9 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
     def make_batches(self, session: Session, start: Position) -> Batches:
         for ticket in prefetched_tickets(session.plan.catalog, session.schedule, start):
             yield ticket, ticket.draws[2].tolist()
+
+    def _headrace_to_store(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        batching = self.session.batching
+        sizes = {"batch_size": batching.batch_size, "global_batch_size": batching.global_batch_size}
+        asked = {name: getattr(self.session.plan.asked, name) for name in ("shuffle", "seed", "drop_last", "topology")}
+        return self._headrace_with_position({"data": self._headrace_data, **sizes, **asked}, ("session", "guard"))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from headrace.arguments import whole_number
 from headrace.datasets.planning import Plan
+from headrace.datasets.sources import Catalog
 from headrace.errors import HeadraceError, log, warn
 from headrace.loading import scheduling
 from headrace.loading.hosts import Batching, Host
@@ -42,7 +43,7 @@ class Session:
         self._loaded = self.has_trained = False
         self._placed: tuple[Position, Anchor] | None = None
         """Where a resume or a skip has put us, until a pass has used that up."""
-        self._looked = False
+        self._looked = self._has_logged_passes = False
         self._open_epoch: int | None = None
         self._passes: list[object] = []
         self._adopt(fresh_state(plan))
@@ -81,6 +82,11 @@ class Session:
         """Whether a resume or a skip has chosen where the next pass starts."""
         return self._placed is not None
 
+    @property
+    def epochs_begun(self) -> int:
+        epoch = self._position.epoch
+        return epoch + bool(self._position.offset or self._open_epoch == epoch)
+
     def __len__(self) -> int:
         return replace(self.schedule, drop_unit=None).batches_in(self.plan.catalog.size)
 
@@ -91,6 +97,19 @@ class Session:
             self._adopt(replace(self.state, seed=self.plan.seed))
         self._changes += host != self.host
         self.host, self.has_trained = host, self.has_trained or host.commits
+
+    def follow(self, catalog: Catalog) -> None:
+        """Take on the transforms that the dataset has been given since. Its order can't change any more."""
+        old = self.plan.catalog
+        pairs: list[tuple[Any, Any]] = [(old, catalog), *zip(old.sources, catalog.sources, strict=True)]
+        lengths = [[source.count for source in each.sources] for each in (old, catalog)]
+        if lengths[0] != lengths[1] or any(was.preferences != now.preferences for was, now in pairs):
+            raise HeadraceError(
+                "The dataset's length, shuffle, seed, drop_last or topology has changed since its loader was made. "
+                "Make the loader afterwards. Under a Trainer, reload_dataloaders_every_n_epochs=1 does so each epoch."
+            )
+        if any(getattr(was, "transforms", ()) != getattr(now, "transforms", ()) for was, now in pairs):
+            self.plan = replace(self.plan, catalog=catalog)
 
     def batches(self, make: Make, after: Ticket | None = None) -> Batches:
         """From the position, or from the batch that follows `after`, to the end of the epoch. Nothing moves."""
@@ -143,6 +162,9 @@ class Session:
         epoch = self.settle().epoch
         scheduling.check_repeats(self.plan, self.schedule, self._position, may_evaluate=not self.host.commits)
         scheduling.warn_if_lanes_are_few(self.plan, self.schedule)
+        if not self._has_logged_passes and self.schedule.topology.rank == 0:
+            self._has_logged_passes = True
+            self.plan.catalog.log_passes()
         while True:
             changes = self._changes
             with closing(start_pass()) as items:

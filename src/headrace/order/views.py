@@ -41,6 +41,10 @@ class View(ABC):
     def ids(self, indices: Ints) -> Ints:
         """The stored samples at these places of the view."""
 
+    def rows(self, indices: Ints) -> Ints:
+        """These places as a subclass's `__getitem__` counts them."""
+        return indices
+
     def unit_edges(self, stored_edges: Ints) -> Ints:
         """The places at which the view passes from one stored unit to another, with 0 and its length."""
         edges = [np.array([0, len(self)])]
@@ -74,6 +78,17 @@ class Whole(View):
         return np.unique(stored_edges)
 
 
+class OwnLength(View):
+    """The rows of a subclass whose `__len__` is not the stored count. Its `ids` only guess what to read ahead."""
+
+    def __init__(self, length: int, stored: int) -> None:
+        super().__init__([length])
+        self._stored, self.description = stored, f"len({length})"
+
+    def ids(self, indices: Ints) -> Ints:
+        return indices if len(self) <= self._stored else scale(indices, self._stored, len(self))
+
+
 class _Derived(View):
     def __init__(self, parent: View, counts: Sequence[int] | Ints, description: str) -> None:
         super().__init__(counts)
@@ -82,6 +97,9 @@ class _Derived(View):
 
     def ids(self, indices: Ints) -> Ints:
         return self._parent.ids(self.in_parent(indices))
+
+    def rows(self, indices: Ints) -> Ints:
+        return self._parent.rows(self.in_parent(indices))
 
     def ascending_ranges(self) -> list[tuple[int, int]]:
         turns = np.array([start for start, _ in self._parent.ascending_ranges()[1:]], np.int64)

@@ -18,7 +18,8 @@ __all__ = [
 ]
 
 # Scripts also import from LitData's inner modules. This one answers for them, with the name or with advice.
-for _inner in ("dataset", "dataloader", "combined", "parallel", "cache", "resolver", "serializers", "writer"):
+_INNER = "dataset dataloader combined parallel cache resolver serializers writer temporal weight_scheduler"
+for _inner in _INNER.split():
     sys.modules[f"{__name__}.{_inner}"] = sys.modules[__name__]
 
 if not TYPE_CHECKING:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 from headrace.arguments import whole_number
+from headrace.compat.litdata.names import NEW_WEIGHTS
 from headrace.errors import HeadraceError
 
 P = ParamSpec("P")
@@ -66,6 +67,22 @@ def _combined(given: Given) -> None:
     if given.pop("batching_method", "stratified") != "stratified":
         raise _refusal("batching_method but 'stratified'", "For batches of one source, give each its own loader.")
     over_all, weights = given.pop("iterate_over_all", None), given.get("weights")
+    if isinstance(given.get("datasets"), Mapping):
+        raise _refusal("dict of datasets", "Give lists of datasets and weights, and each StreamingDataset a name=.")
+    if isinstance(weights, Mapping):
+        raise _refusal("dict of weights", f"Give a list, in the order of the datasets. {NEW_WEIGHTS}")
+    if given.pop("weight_mode", "samples") != "samples":
+        raise _refusal("weight_mode but 'samples'", "Read each source with one TokensLoader(block_size).")
+    if given.pop("max_repeats", None) is not None:
+        raise _refusal("max_repeats", "Choose weights and epoch_size. The log gives each source's passes in an epoch.")
+    policy = given.pop("exhaustion_policy", None)
+    if policy == "stop":
+        over_all = False
+    elif policy not in (None, *(("redistribute",) if weights is None else ("repeat", "reshuffle_on_repeat"))):
+        raise _refusal(
+            "such exhaustion_policy",
+            "With weights, every source starts again when it ends. Without, every sample comes once an epoch.",
+        )
     if over_all and weights is not None:
         raise _refusal("iterate_over_all=True with weights", "Leave out weights to get every sample once an epoch.")
     if over_all is False and weights is not None and "epoch_size" not in given:
@@ -152,6 +169,7 @@ def _parameters_of(function: Any) -> list[inspect.Parameter]:
 
 _MANY_MACHINES = 'To use many machines, pass executor="ray" or executor="launcher".'
 _ENCRYPTION = "Use the bucket's own encryption, or encrypt fields in fn and decrypt them in a transform."
+_RANKS = "The ranks are detected. To state them, give the loader topology=Topology(rank, world_size)."
 _PROFILING = "DataMonitor() and `headrace bench` give the time of each stage."
 _JOB_MET = (
     "weights num_downloaders num_uploaders reorder_files start_method optimize_dns keep_data_ordered broadcast_paths"
@@ -177,13 +195,21 @@ _DIALECTS = {
     ),
     "StreamingDataLoader": _Dialect(
         "self dataset batch_size",
-        "profile_skip_batches profile_dir",
+        "profile_skip_batches profile_dir backend ipc_backend iceoryx2_zero_copy shm_coalesce "
+        "shm_coalesce_threshold_bytes",
         {"profile_batches": _PROFILING, "profile_cprofile": _PROFILING},
     ),
     "CombinedStreamingDataset": _Dialect(
         "self datasets seed weights iterate_over_all batching_method force_override_state_dict",
-        "force_override_state_dict",
-        translate=_combined,
+        "force_override_state_dict rng_mode num_lanes lane_policy tokens_per_byte tokens_per_sample tokenizer "
+        "calibration_samples",
+        {
+            "weight_schedule": NEW_WEIGHTS,
+            "world_size": _RANKS,
+            "global_rank": _RANKS,
+            "max_cache_size": "Give it to each StreamingDataset.",
+        },
+        _combined,
     ),
     "ParallelStreamingDataset": _Dialect(
         "self datasets length force_override_state_dict transform seed resume reset_rngs",

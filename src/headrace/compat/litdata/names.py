@@ -1,17 +1,19 @@
 """LitData's classes, functions, methods and modules that headrace lacks, and what to use in their place."""
 
 import dis
-import inspect
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache
-from types import CodeType
 from typing import Any
 
-from headrace.errors import HeadraceError, warn
+from headrace.errors import HeadraceError
 
+NEW_WEIGHTS = "To change the mix, resume from a checkpoint with other weights: each source goes on from its place."
 _ADVICE = {
+    "WeightSchedule WeightScheduler LambdaWeightScheduler MultiStepWeightScheduler LinearWeightScheduler "
+    "CosineAnnealingWeightScheduler CooldownWeightScheduler SequentialWeightScheduler "
+    "LossAdaptiveWeightScheduler": NEW_WEIGHTS,
+    "Pipeline": "Use StreamingDataset(transform=...), and StreamingDataLoader(num_workers=..., batch_transform=...).",
     "Image Jpeg JpegArray Pil": "Return a PIL image from fn, as from PIL.Image.open(path) or "
     "PIL.Image.fromarray(array). It is read back as a PIL image, not a tensor.",
     "Audio Video File Mesh Pdf Nifti Tiff Serializer": "Return bytes from fn, and decode them with transform=.",
@@ -34,8 +36,13 @@ _ADVICE = {
     "breakpoint": "Pass num_workers=0, and use Python's own breakpoint().",
 }
 _METHOD_ADVICE = {
-    "state_dict load_state_dict reset_state_dict": "The position is kept by StreamingDataLoader: call it there.",
-    "set_shuffle set_drop_last set_batch_size set_num_workers": "Pass the setting to StreamingDataLoader.",
+    "state_dict load_state_dict reset_state_dict elastic_state_dict load_elastic_state_dict "
+    "merge_elastic_state_dicts": "The position is kept by StreamingDataLoader: call it there.",
+    "set_shuffle set_drop_last": "Assign dataset.shuffle or dataset.drop_last, before making the loader.",
+    "set_batch_size set_num_workers batch_size num_workers": "The setting belongs to StreamingDataLoader.",
+    "set_weights clear_live_weights weight_schedule": NEW_WEIGHTS,
+    "get_weights effective_sample_weights": "Use dataset.weights.",
+    "storage_options session_options": "They may hold secrets, so keep them in a variable of your own.",
     "get_len": "Use len(loader) for one rank's batches, and len(dataset) for all the samples.",
     "subset": "Use select(indices), which keeps the stored order.",
     "get_by_key": "Store the key as a field, and build a dict from key to index with columns=[key].",
@@ -63,42 +70,9 @@ def missing_name(module: str, name: str) -> Exception:
 def missing_attribute(dataset: Any, name: str) -> Any:
     """A dataset's `__getattr__`."""
     if advice := _look_up(_METHOD_ADVICE, name):
-        raise AttributeError(f"headrace's datasets have no {name}(). {advice}")
+        raise AttributeError(f"headrace's datasets have no {name}. {advice}")
     # The fault may lie inside a subclass's property, so let the original error come again.
     return object.__getattribute__(dataset, name)
-
-
-def transform_attribute(dataset: Any, base: type) -> Any:
-    """LitData applies a dataset's `transform` method or attribute. So do we, unless the subclass takes it over."""
-    # Not getattr alone: this runs for every sample, and a miss in `__getattr__` is slow.
-    transform = dataset.transform if "transform" in vars(dataset) or hasattr(type(dataset), "transform") else None
-    kind: type = type(dataset)
-    if transform is None or _uses_transform(kind, base):
-        return None
-    if type(dataset).__getitem__ is vars(base)["__getitem__"]:
-        return transform
-    warn(
-        f"{kind.__name__} has a transform and its own __getitem__, which does not call it. LitData would apply it, "
-        "and headrace does not. Call self.transform in __getitem__, or pass it as transform=."
-    )
-    return None
-
-
-@cache
-def _uses_transform(subclass: type, base: type) -> bool:
-    own = [each for each in subclass.__mro__ if each not in base.__mro__]
-    methods = [
-        inspect.unwrap(each)
-        for kind in own
-        for name, each in vars(kind).items()
-        if name not in ("__init__", "transform") and callable(each)
-    ]
-    return any(_mentions_transform(each.__code__) for each in methods if hasattr(each, "__code__"))
-
-
-def _mentions_transform(code: CodeType) -> bool:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return "transform" in code.co_names or any(map(_mentions_transform, inner))
 
 
 def _look_up(advice: dict[str, str], name: str) -> str | None:

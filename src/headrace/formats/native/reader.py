@@ -15,7 +15,7 @@ from headrace.formats.native.bodies import ChunkBodies
 from headrace.formats.native.index import INDEX_NAME, PADDING_BIT, Index
 from headrace.formats.native.layouts import Layout, layout_hashes, parse_layout
 from headrace.formats.native.tokens import TokenEncoding, as_sample
-from headrace.formats.reader import Columns, ListCell, Reader, ReadOptions
+from headrace.formats.reader import Columns, ListCell, Reader, ReadOptions, class_names_in
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.store import Store
@@ -40,6 +40,9 @@ class NativeReader(Reader):
         self._table_masks = [
             mask for mask in self.masks if "arrow_schema" in index.metadata and mask in (self.fields or ())
         ]
+
+    def class_names(self) -> dict[str, list[Any]]:
+        return class_names_in(self.index.metadata)
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         columns, masks = self._with_masks(columns)

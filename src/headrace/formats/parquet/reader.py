@@ -45,6 +45,9 @@ class ParquetReader(ForeignReader):
             ranges = self._groups.ranges(partial(self._groups.open_rows, forms))
             self._prepared[columns] = [forms[text] for text in self.table.schemas], ranges
 
+    def class_names(self) -> dict[str, list[Any]]:
+        return self.table.class_names()
+
     def forms(self, columns: Columns) -> list[StructForm]:
         self.prepare(columns)
         return self._prepared[columns][0]

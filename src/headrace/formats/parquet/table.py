@@ -27,7 +27,7 @@ from headrace.formats.parquet.types import (
     nulls_in,
     row_form,
 )
-from headrace.formats.reader import Columns
+from headrace.formats.reader import Columns, class_names_in
 from headrace.system.progress import progress_bar
 
 MAX_ROW_VALUES = 25_000_000
@@ -177,6 +177,9 @@ class Table:
             raise HeadraceError(f"{brief(mixed)} in {self.url} has the types {found}. Leave it out with columns=.")
         schema = arrow.schema({name: types[name].pop() for name in names})
         return schema.with_metadata((schemas[0].metadata or {}) | _pandas_notes(self.files[0], self.plans[0], schema))
+
+    def class_names(self) -> dict[str, list[Any]]:
+        return class_names_in({"features": self._features} | ({"classes": self.classes} if self.classes else {}))
 
     def notes(self, columns: Columns) -> dict[str, Any]:
         """For a native index's metadata: what the columns mean beyond their values, which an export gives back."""

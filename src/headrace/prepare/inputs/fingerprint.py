@@ -36,6 +36,7 @@ _LIVE = b"!"
 _HOLDERS = (list, tuple, set, frozenset, dict, type, FunctionType, MethodType, partial, SimpleNamespace, Namespace)
 # `from random import choice` brings in a method of such an object, and every process has another state.
 _GENERATORS = (random.Random, np.random.RandomState)
+_CHANGE_WITH_USE = ("_headrace_shared", "_headrace_latest")
 
 
 class Fingerprint:
@@ -244,4 +245,4 @@ def _object_parts(value: Any) -> list[Any] | None:
 
 
 def _is_incidental(kind: type, name: object) -> bool:
-    return name == "_headrace_shared" or isinstance(getattr(kind, str(name), None), cached_property)
+    return name in _CHANGE_WITH_USE or isinstance(getattr(kind, str(name), None), cached_property)

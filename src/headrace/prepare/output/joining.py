@@ -8,6 +8,7 @@ from headrace.errors import HeadraceError, brief, log
 from headrace.formats.native.index import ChunkTable, Fields, Index, join_fields
 from headrace.formats.native.records import RECORDS
 from headrace.formats.native.tokens import TokenColumn, TokenEncoding, describe_columns
+from headrace.formats.reader import class_names_in
 
 Content = tuple[TokenColumn, ...] | None
 """What a chunk holds: documents with these columns, or records."""
@@ -44,7 +45,7 @@ def check_same_metadata(names: tuple[str, str], first: Mapping[str, Any], second
             f"{names[0]} and {names[1]} were made with tokenizers of different vocabularies, so their tokens mean "
             "different things. Give both the same --tokenizer, or keep them apart."
         )
-    ours, theirs = _class_names(first), _class_names(second)
+    ours, theirs = class_names_in(first), class_names_in(second)
     if column := next((name for name in ours if theirs.get(name, ours[name]) != ours[name]), None):
         raise HeadraceError(
             f"{names[0]} has the classes {brief(ours[column])}, but {names[1]} has {brief(theirs[column])}, so their "
@@ -67,12 +68,6 @@ def type_conflict(names: tuple[str, str], first: Fields | None, second: Fields |
                 f"{names[1]}, so their samples can't be batched or exported together."
             )
     return None
-
-
-def _class_names(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    features = {name: each for name, each in metadata.get("features", {}).items() if isinstance(each, dict)}
-    found = {name: each.get("names") for name, each in features.items() if each.get("_type") == "ClassLabel"}
-    return found | {"label": metadata["classes"]} if "classes" in metadata else found
 
 
 def join_indexes(parts: Sequence[tuple[str, Index]]) -> Index:
