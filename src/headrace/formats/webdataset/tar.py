@@ -1,5 +1,6 @@
 """The members of a tar archive. `tarfile` would be ten times as slow, and this runs for every sample."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -48,8 +49,8 @@ def members(url: str, read: Callable[[int, int], bytes], size: int | None = None
         try:
             if len(header) < BLOCK:
                 raise damaged(url, "it is truncated: it ends before its closing block")
-            # The checksum counts its own place as spaces.
-            if sum(header) - sum(header[148:156]) + 256 != _number(header[148:156]):
+            # The checksum counts its own place as spaces. Half of Adler-32 is 1 + the bytes' sum, and far quicker.
+            if zlib.adler32(header) & 0xFFFF != (_number(header[148:156]) + sum(header[148:156]) - 255) % 65521:
                 raise ValueError
             kind, length, start = header[156], _number(header[124:136]), place + BLOCK
             if kind in (_PAX, _LONG_NAME):

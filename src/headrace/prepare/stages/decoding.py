@@ -4,6 +4,7 @@ Many files are an input each. A few are read here and handed out in pieces, so t
 workers busy and can be restarted in the middle. The samples are the same either way.
 """
 
+import marshal
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,16 +36,26 @@ _PIECE_ROWS = 1024
 _PIECE_LENGTH = 250_000
 
 Row = tuple[int | None, Any]
-"""A line's number, or None for the file as a whole. Then a sample, a line of JSON or a `BadFileError`."""
+"""A line's number, or None for the whole file. Then a sample, a line of JSON, or what is wrong, in a list."""
 
 
 @dataclass(frozen=True, repr=False)
 class _Rows:
     url: str
-    rows: Sequence[Row] | PackedBatch
+    rows: bytes | PackedBatch
+    """As bytes, rows are many times as quick to fingerprint and to send."""
+
+    @staticmethod
+    def of(url: str, rows: list[Row]) -> "_Rows":
+        return _Rows(url, marshal.dumps(rows, 2))  # Later versions depend on which objects are shared.
+
+    def numbered(self) -> Iterable[Row]:
+        if isinstance(self.rows, PackedBatch):
+            return enumerate(map(storable, self.rows.samples()), self.rows.first + 1)
+        return list(marshal.loads(self.rows))
 
     def __repr__(self) -> str:
-        return self.place(self.rows.first + 1 if isinstance(self.rows, PackedBatch) else self.rows[0][0])
+        return self.place(self.rows.first + 1 if isinstance(self.rows, PackedBatch) else marshal.loads(self.rows)[0][0])
 
     def place(self, number: int | None) -> str:
         unit = "row" if isinstance(self.rows, PackedBatch) else "line"
@@ -72,13 +83,10 @@ class RowReader:
 
     def __call__(self, item: _Rows | tuple[Path, str, str | RowPlan]) -> Iterator[Any]:
         for piece in [item] if isinstance(item, _Rows) else self._pieces(*item):
-            rows = piece.rows
-            if isinstance(rows, PackedBatch):
-                rows = list(enumerate(map(storable, rows.samples()), rows.first + 1))
-            for number, row in rows:
+            for number, row in piece.numbered():
                 try:
-                    if isinstance(row, BadFileError):
-                        raise row
+                    if isinstance(row, (BadFileError, list)):
+                        raise BadFileError(*row) if isinstance(row, list) else row
                     sample = parse_json(row) if isinstance(row, str) else row
                     yield self.tokenizer(sample) if self.tokenizer else sample
                 except BadFileError as error:
@@ -92,15 +100,15 @@ class RowReader:
                 yield from (_Rows(url, batch) for batch in kind.batches(_opened(file)))
                 return
             for number, row in self._rows(_opened(file), url, kind):
-                rows.append((number, row))
+                rows.append((number, [str(row)] if isinstance(row, BadFileError) else row))
                 length += len(row) if isinstance(row, str) else _length(row)
                 if len(rows) == _PIECE_ROWS or length >= _PIECE_LENGTH:
-                    yield _Rows(url, rows)
+                    yield _Rows.of(url, rows)
                     rows, length = [], 0
         except (BadFileError, DamagedFileError) as error:
-            rows.append((None, BadFileError(str(error).replace(url, "it"))))
+            rows.append((None, [str(error).replace(url, "it")]))
         if rows:
-            yield _Rows(url, rows)
+            yield _Rows.of(url, rows)
 
     def _rows(self, file: File, url: str, kind: str) -> Iterator[Row]:
         whole = kind == "text" and not self.by_line
