@@ -146,7 +146,7 @@ def test_sample_info_names_the_row_that_getitem_was_given(folder):
         def __getitem__(self, index):
             return index, get_sample_info().index
 
-    assert loaded(Informed(folder).select([5, 333])) == [(5, 5), (333, 333)]
+    assert on_every_path(Informed(folder).select([5, 333])) == [(5, 5), (333, 333)]
 
 
 def test_a_state_that_ignored_len_starts_a_new_pass(folder, caplog):

@@ -221,6 +221,7 @@ def test_a_str_that_names_a_file_draws_one_warning(tmp_path, out):
     assert [each.filename for each in caught] == [__file__]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        optimize(lambda _: {"image": file, "name": str(file)}, [0], tmp_path / "beside", num_workers=0)
         optimize(lambda _: {"image": file}, range(2), out, mode="overwrite", num_workers=2)
     assert read_all(out) == [{"image": b"content"}] * 2
 

@@ -118,6 +118,13 @@ def test_a_trainer_knows_each_ranks_length_and_validates_after_it(data):
     assert on_ranks(2, outcome_of, fit) == [{"value": [5, 5, 2], "error": None, "warnings": []}] * 2
 
 
+def test_a_trainer_refuses_unequal_counts_of_batches(data):
+    def fit():
+        quiet_trainer(max_epochs=1, devices=2, strategy="ddp").fit(Recorder(), DataLoader(StreamingDataset(data), 10))
+
+    assert all("5 to 6 batches" in each["error"] for each in on_ranks(2, outcome_of, fit))
+
+
 def spawned_rank(number, dataset, port, folder):
     torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", world_size=2, rank=number)
     loaders = [

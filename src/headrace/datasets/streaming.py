@@ -221,8 +221,9 @@ class StreamingDataset(CatalogDataset):
         if source.view.description and isinstance(index, slice):
             return [self[each] for each in range(source.count)[index]]
         if source.view.description:
-            index = int(source.view.rows(np.array([_checked_index(index, source.count, source)]))[0])
-        return self._headrace_own_sample(index)
+            index = source.stored_index(_checked_index(index, source.count, source))
+        with IndexScope(source.name, lambda: index + len(self) if index < 0 else int(index)):
+            return self._headrace_own_sample(index)
 
     def _headrace_own_sample(self, row: Any) -> Any:
         if "_headrace_is_unfinished" in vars(self):

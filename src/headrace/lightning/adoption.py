@@ -14,7 +14,7 @@ from headrace.compat import lightning, xla
 from headrace.datasets.base import CatalogDataset
 from headrace.errors import HeadraceError, warn
 from headrace.lightning.feeds import Feed, TrainingFeed, Transfer
-from headrace.loading.agreement import check_ranks_agree, seed_of_rank_zero
+from headrace.loading.agreement import check_ranks_agree, gather, seed_of_rank_zero
 from headrace.loading.exactness import refuse_checkpoints
 from headrace.loading.fabric import topology_under
 from headrace.loading.hosts import Host
@@ -91,6 +91,19 @@ def begin_training(trainer: Trainer, feeds: Sequence[TrainingFeed], *, in_mid_ep
     others = [each for each in loaders if not isinstance(each, Feed)]
     if in_mid_epoch and not all(hasattr(each, "load_state_dict") for each in others):
         warn("A training loader that is not headrace's starts its epoch again. A StreamingDataLoader would resume.")
+
+
+def check_equal_batches(trainer: Trainer, loader: Any) -> None:
+    """Under a plain `DataLoader`, a rank with one batch more would pair its gradients with another step's, or hang."""
+    if trainer.world_size == 1 or not isinstance(loader, DataLoader) or not isinstance(loader.dataset, CatalogDataset):
+        return
+    counts = [count for (count,) in gather(trainer, [min(len(loader), (1 << 31) - 1)])]
+    limits = (trainer.limit_train_batches, trainer.max_steps * trainer.accumulate_grad_batches)
+    if min(counts) < max(counts) and not any(isinstance(each, int) and 0 <= each <= min(counts) for each in limits):
+        raise HeadraceError(
+            f"Under this DataLoader the ranks have {min(counts):,} to {max(counts):,} batches, so training would fall "
+            "out of step. Give it drop_last=True, or use StreamingDataLoader, which keeps every sample."
+        )
 
 
 def datasets_that_shard_themselves(loader: Any) -> Iterator[CatalogDataset]:

@@ -172,6 +172,7 @@ class ExactResumeBase:
         if owner is None:
             if stage == "train":
                 self._tell_plain_loaders(trainer, [given])
+                adoption.check_equal_batches(trainer, loader)
             return None
         if not self._feeds:
             self._undo += [lightning.keep_means_exact(trainer), random_states.keep_across_saves(trainer)]

@@ -63,8 +63,13 @@ class SampleWork(Work):
 
 
 def _look_for_mistakes(output: TaskOutput, sample: Any) -> None:
-    for value in (each for member in members(sample)[:64] for each in members(member)[:4]):
-        if type(value) is str and len(value) <= _MAX_PATH_LENGTH and os.path.isfile(value):
+    values = [each for member in members(sample)[:64] for each in members(member)[:4]]
+    # Beside a file's contents, its name is only a note of where they came from.
+    has_contents = any(
+        isinstance(each, bytes | os.PathLike) or is_image(each) or hasattr(each, "shape") for each in values
+    )
+    for value in values:
+        if not has_contents and type(value) is str and len(value) <= _MAX_PATH_LENGTH and os.path.isfile(value):
             output.warnings["path"] = (
                 f"A sample holds the str {brief(value)}, which names a file. A str is stored as text. "
                 "To store the file's contents, give a pathlib.Path."
