@@ -8,8 +8,9 @@ from typing import Any
 import xxhash
 
 from headrace.arguments import optional_number
-from headrace.datasets.sources import Catalog, Preferences, Source
+from headrace.datasets.sources import Catalog, Preferences, Source, StoredSource
 from headrace.errors import HeadraceError, brief
+from headrace.order import ORDER_VERSION
 from headrace.order.depleted import Depleted
 from headrace.order.mixing import MIX_LANES, has_lanes
 from headrace.order.shuffle import ResolvedShuffle, Shuffle, resolve
@@ -41,6 +42,8 @@ class Plan:
     asked: Preferences
     default_seed: int | None = None
     """From the host or the checkpoint."""
+    order: int = ORDER_VERSION
+    """A run keeps the version of the order that it began in."""
 
     @property
     def preferences(self) -> Preferences:
@@ -64,7 +67,7 @@ class Plan:
         sources = self.catalog.sources
         if self.catalog.kind == "concatenated":
             keys = [0] if len(sources) == 1 else _keys(sources)
-            shuffling = _shuffling(self.preferences.shuffle, sources)
+            shuffling = _shuffling(self.preferences.shuffle, sources, self.order)
             starts = [sum(source.count for source in sources[:number]) for number in range(len(sources))]
             return [
                 Track(key=key, stretches=(Stretch(0, start, source.count, shuffling),))
@@ -86,7 +89,8 @@ class Plan:
         return Weighted(self.seed, tracks, unit_edges, self.catalog.size, stage)
 
     def _endless_track(self, source: Source, key: int, weight: int) -> Track:
-        shuffling = _shuffling(self.asked.over(source.preferences).over(self.catalog.preferences).shuffle, [source])
+        shuffle = self.asked.over(source.preferences).over(self.catalog.preferences).shuffle
+        shuffling = _shuffling(shuffle, [source], self.order)
         by_lane = self.catalog.kind == "weighted" and shuffling and has_lanes(source.count)
         stretch = Stretch(0, 0, source.count, shuffling)
         return Track(key=key, stretches=(stretch,), weight=weight, drawn=(0,) * MIX_LANES if by_lane else 0)
@@ -104,7 +108,7 @@ def _keys(sources: Sequence[Source]) -> list[int]:
     return keys
 
 
-def _shuffling(shuffle: bool | Shuffle | None, sources: Sequence[Source]) -> ResolvedShuffle | None:
+def _shuffling(shuffle: bool | Shuffle | None, sources: Sequence[Source], order: int) -> ResolvedShuffle | None:
     if not shuffle:
         return None
     count = sum(source.count for source in sources)
@@ -112,4 +116,6 @@ def _shuffling(shuffle: bool | Shuffle | None, sources: Sequence[Source]) -> Res
     in_units = [(source.count, len(edges) - 1) for source in sources if (edges := source.unit_edges) is not None]
     # Sources that have no units are cut into pieces as long as the others' units.
     units = count * sum(units for _, units in in_units) // max(1, sum(samples for samples, _ in in_units))
-    return resolve(shuffle if isinstance(shuffle, Shuffle) else Shuffle(), count, nbytes, units)
+    if all(isinstance(source, StoredSource) and source.block_size for source in sources):
+        order = 1  # Blocks of tokens keep whole runs: they have no classes to forget, and come by the terabyte.
+    return resolve(shuffle if isinstance(shuffle, Shuffle) else Shuffle(), count, nbytes, units, order)

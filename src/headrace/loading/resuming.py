@@ -31,7 +31,7 @@ def fresh_state(plan: Plan) -> State:
     catalog = plan.catalog
     sources = list(map(SavedSource.of, catalog.sources, plan.fresh_tracks()))
     mix = Mix(kind=catalog.kind, epoch_size=catalog.size, stage=0, sources=sources)
-    return State(seed=plan.seed, position=Position(), anchor=Anchor(), mix=mix)
+    return State(seed=plan.seed, position=Position(), anchor=Anchor(), mix=mix, order=plan.order)
 
 
 def resumed_state(saved: State, plan: Plan) -> State:

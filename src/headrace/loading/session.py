@@ -249,7 +249,7 @@ class Session:
             self._loaded = True
             self._place()
             return
-        plan = replace(self.plan, default_seed=saved.seed)
+        plan = replace(self.plan, default_seed=saved.seed, order=saved.order)
         if plan.preferences.shuffle is None and any(each.track.stretches[-1].shuffling for each in saved.mix.sources):
             plan = replace(plan, asked=replace(plan.asked, shuffle=True))
         resumed = resumed_state(saved, plan)

@@ -96,6 +96,7 @@ class State:
     position: Position
     anchor: Anchor
     mix: Mix
+    order: int
     merged: int = 0
     """How far the count of planned steps is ahead of `position.step`, after accumulation that changed."""
 
@@ -106,7 +107,7 @@ class State:
         mix |= {key: value for key, value in later.items() if value}
         return {
             "version": STATE_VERSION,
-            "order_version": ORDER_VERSION,
+            "order_version": self.order,
             "seed": self.seed,
             **self.position._asdict(),
             "anchor": self.anchor.position._asdict() | pace,
@@ -134,6 +135,7 @@ class State:
             pace = Pace(anchor["global_batch"], anchor["steps_per_epoch"], anchor["drop_last"], **later)
             return State(
                 seed=state["seed"],
+                order=int(state["order_version"]),
                 position=Position(*(state[key] for key in Position._fields)),
                 anchor=Anchor(Position(*(anchor[key] for key in Position._fields)), pace),
                 merged=mix.pop("merged", 0),

@@ -65,6 +65,7 @@ def _check_source(source: SavedSource) -> None:
             _in_range(1, MAX_COUNT, run=shuffling.run)
             _in_range(1, MAX_COUNT // shuffling.run, window=shuffling.window)
             _in_range(0, 1, by_units=shuffling.by_units)
+            _in_range(1, 1 if shuffling.by_units else shuffling.run, pieces=shuffling.pieces)
 
 
 def _epoch_size(state: State, epoch: int) -> int:

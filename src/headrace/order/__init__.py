@@ -6,6 +6,6 @@ Checkpoints rest on every result here. A change to any of them needs a new `ORDE
 import numpy as np
 from numpy.typing import NDArray
 
-ORDER_VERSION = 1
+ORDER_VERSION = 2
 
 Ints = NDArray[np.int64]

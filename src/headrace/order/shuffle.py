@@ -7,6 +7,16 @@
 
 Position `p` takes the next sample of lane `p % lanes`, and samples are shuffled inside each window. So a batch draws
 on many unrelated places, while storage is read a whole run at a time.
+
+Runs of small samples are long, so training would dwell on the same few for thousands of steps. From order 2, a lane of
+them is cut into strands that take turns, and each strand is read front to back, one shuffled piece of a run at a time:
+
+    one lane        | a1 a2 | b1 b2 | c1 c2 | d1 d2 | e1 e2 | f1 f2 | g1 g2 | h1 h2 |
+                    |<-- strand --->|<-- strand --->|<-- strand --->|<-- strand --->|
+    open at first     a1              c1              e1              g1
+
+As many bytes are open as in a window, from more places. Shorter runs would do that too, but would share their end
+frames with other nodes. A run's pieces stay with one node, and follow each other while that frame is still cached.
 """
 
 from dataclasses import dataclass
@@ -14,15 +24,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.arguments import byte_size, whole_number
+from headrace.arguments import byte_size, optional_number, whole_number
 from headrace.errors import HeadraceError
-from headrace.order import Ints
+from headrace.order import ORDER_VERSION, Ints
 from headrace.order.integers import Words, hash_each
 from headrace.order.permutation import permute
 
 MAX_LANES = 1 << 16
 # Below this many lanes a batch would come from too few places, however large the units are.
 _FEWEST_UNIT_LANES = 8
+_WINDOW, _RUN_BYTES = 4, "1MB"
+_PIECE_SAMPLES = 64
+# Each piece of remote data is a request. With 4, benchmarks/shuffle.py loses two points on large data.
+_MOST_PIECES = 8
 
 
 class ResolvedShuffle(NamedTuple):
@@ -32,6 +46,12 @@ class ResolvedShuffle(NamedTuple):
     lanes: int
     window: int
     by_units: bool
+    pieces: int = 1
+    """Above 1, each run is read in so many pieces, and a lane has `window * pieces` strands."""
+
+    def is_all_open(self, count: int) -> bool:
+        """Whether so few samples fit in the working set."""
+        return count // (self.lanes * self.window) <= self.run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,38 +60,42 @@ class Shuffle:
 
     Args:
         lanes: How many unrelated places of the dataset are read at once. A power of two.
-        window: How many runs are mixed inside a lane.
-        run_bytes: How much consecutive data makes a run, such as `"1MB"`.
+        window: How many runs are mixed inside a lane. 4 by default.
+        run_bytes: How much consecutive data makes a run. `"1MB"` by default.
+
+    If neither `window` nor `run_bytes` is given, small samples are mixed from more places, in shorter pieces.
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
 
     lanes: int = 256
-    window: int = 4
-    run_bytes: int | str = "1MB"
+    window: int | None = None
+    run_bytes: int | str | None = None
 
     def __post_init__(self) -> None:
         lanes = whole_number("lanes", self.lanes)
         if lanes & (lanes - 1) or lanes > MAX_LANES:
             raise HeadraceError(f"lanes must be a power of two, at most {MAX_LANES}, but is {lanes}.")
         object.__setattr__(self, "lanes", lanes)
-        object.__setattr__(self, "window", whole_number("window", self.window))
-        byte_size("run_bytes", self.run_bytes)
+        object.__setattr__(self, "window", optional_number("window", self.window))
+        if self.run_bytes is not None:
+            byte_size("run_bytes", self.run_bytes)
 
 
-def resolve(shuffle: Shuffle, count: int, nbytes: int, units: int = 0) -> ResolvedShuffle:
+def resolve(shuffle: Shuffle, count: int, nbytes: int, units: int = 0, order: int = ORDER_VERSION) -> ResolvedShuffle:
     """The shuffling for `count` samples of `nbytes` in all, which may be readable only in `units` large pieces."""
-    run_bytes = byte_size("run_bytes", shuffle.run_bytes)
-    places, nbytes = shuffle.lanes * shuffle.window, max(nbytes, 1)
+    run_bytes, window = byte_size("run_bytes", shuffle.run_bytes or _RUN_BYTES), shuffle.window or _WINDOW
+    places, nbytes = shuffle.lanes * window, max(nbytes, 1)
     # Every node needs every unit of a small dataset that has few, so nothing is gained by keeping them whole.
     if not units or (units < shuffle.lanes and nbytes <= places * run_bytes):
-        return ResolvedShuffle(
-            max(1, min(run_bytes * count // nbytes, count // places)), shuffle.lanes, shuffle.window, False
-        )
+        run = max(1, min(run_bytes * count // nbytes, count // places))
+        in_pieces = order > 1 and shuffle.window is None and shuffle.run_bytes is None
+        pieces = min(-(-run // _PIECE_SAMPLES), _MOST_PIECES) if in_pieces else 1
+        return ResolvedShuffle(run, shuffle.lanes, window, False, pieces)
     # The runs are the units, so fewer of them may be open at once. Windows shrink first, since lanes give the variety.
     open_units = max(1, places * run_bytes * units // nbytes)
     lanes = min(shuffle.lanes, max(_FEWEST_UNIT_LANES, 1 << open_units.bit_length() - 1))
-    return ResolvedShuffle(max(1, count // units), lanes, max(1, min(shuffle.window, open_units // lanes)), True)
+    return ResolvedShuffle(max(1, count // units), lanes, max(1, min(window, open_units // lanes)), True)
 
 
 class Shuffler:
@@ -87,13 +111,17 @@ class Shuffler:
 
     def indices(self, positions: Ints, keys: Words) -> Ints:
         """The sample at each position, in the pass that has the key beside it."""
+        if self._shuffling.pieces > 1:
+            return self._in_strands(positions, keys)
         slots = self._slots(positions, hash_each(keys, 0))
         if self._edges is None:
             return self._in_even_runs(slots, hash_each(keys, 1))
         return self._in_units(self._edges, slots, hash_each(keys, 1))
 
     def runs_around(self, indices: Ints) -> tuple[Ints, Ints]:
-        """The start and stop of the run that holds each index."""
+        """The start and stop of what is read together with each index: its run, or a piece of that."""
+        if self._shuffling.pieces > 1 and not self._shuffling.is_all_open(self._count):
+            return self._pieces_around(indices)
         if self._edges is None:
             starts = indices - indices % self._shuffling.run
             return starts, np.minimum(starts + self._shuffling.run, self._count)
@@ -102,18 +130,36 @@ class Shuffler:
 
     def _slots(self, positions: Ints, keys: Words) -> Ints:
         """Places in the shuffled runs, laid end to end."""
-        run, lanes, runs_in_window, _ = self._shuffling
+        run, lanes, runs_in_window, *_ = self._shuffling
         depth, lane = np.divmod(positions, lanes)
-        share, longer_lanes = divmod(self._count, lanes)
-        lane_start = lane * share + np.minimum(lane, longer_lanes)
-        lane_stop = lane_start + share + (lane < longer_lanes)
-        slot = lane_start + depth
+        lane_start, lane_size = _part(lane, *divmod(self._count, lanes))
+        slot, lane_stop = lane_start + depth, lane_start + lane_size
         # Lanes change windows at different times, so that downloads are spread out.
         window = run * runs_in_window
         edge = slot - (slot + lane % runs_in_window * run) % window
         start, stop = np.maximum(edge, lane_start), np.minimum(edge + window, lane_stop)
         shuffled: Ints = start + permute(slot - start, stop - start, hash_each(keys, start))
         return shuffled
+
+    def _in_strands(self, positions: Ints, keys: Words) -> Ints:
+        lanes, strands = self._shuffling.lanes, self._shuffling.window * self._shuffling.pieces
+        depth, lane = _divide(positions, lanes)
+        lane_start, lane_size = _part(lane, *divmod(self._count, lanes))
+        (depth, turn), (share, longer) = _divide(depth, strands), _divide(lane_size, strands)
+        # Each whole round begins at a seeded strand, or the same strands would always meet in a batch.
+        first = (hash_each(keys, positions - turn * lanes + 2) >> np.uint64(32)).view(np.int64) * (depth < share)
+        strand_start, strand_size = _part(_divide(turn + first, strands)[1], share, longer)
+        indices = self._in_even_runs(lane_start + strand_start + depth, hash_each(keys, 1))
+        start, stop = self._pieces_around(indices)
+        start, stop = np.maximum(start, indices - depth), np.minimum(stop, indices - depth + strand_size)
+        shuffled: Ints = start + permute(indices - start, stop - start, hash_each(~keys, start))
+        return shuffled
+
+    def _pieces_around(self, indices: Ints) -> tuple[Ints, Ints]:
+        run = self._shuffling.run
+        piece, run_starts = -(-run // self._shuffling.pieces), indices // run * run
+        starts = run_starts + (indices - run_starts) // piece * piece
+        return starts, np.minimum(np.minimum(starts + piece, run_starts + run), self._count)
 
     def _in_even_runs(self, slots: Ints, keys: Words) -> Ints:
         run = self._shuffling.run
@@ -132,6 +178,17 @@ class Shuffler:
             indices[chosen] = slots[chosen] + shifts[slot_stops.searchsorted(slots[chosen], "right")]
         self._unit_orders = orders
         return indices
+
+
+def _part(number: Ints, share: int | Ints, longer: int | Ints) -> tuple[Ints, Ints]:
+    """The start and size of each part, where all have `share` places and the first `longer` have one more."""
+    return number * share + np.minimum(number, longer), share + (number < longer)
+
+
+def _divide(values: Ints, by: int) -> tuple[Ints, Ints]:
+    """As `np.divmod`, which is several times slower."""
+    quotients = values // by
+    return quotients, values - quotients * by
 
 
 def _shuffle_units(edges: Ints, key: int) -> tuple[Ints, Ints]:

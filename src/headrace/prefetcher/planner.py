@@ -168,7 +168,7 @@ def total_bytes(targets: Mapping[int, Target]) -> float:
 
 def samples_in_a_request(count: int, shuffling: ResolvedShuffle, sample_bytes: float) -> int | None:
     """Small data has short runs, and a lone node needs them all at once. So it asks for several together."""
-    if shuffling.by_units or count // (shuffling.lanes * shuffling.window) > shuffling.run:
+    if shuffling.by_units or not shuffling.is_all_open(count):
         return None
     return shuffling.run * max(1, int(_REQUEST_BYTES // (shuffling.run * sample_bytes + 1)))
 
