@@ -7,18 +7,25 @@ import shlex
 import time
 import tracemalloc
 from contextlib import suppress
+from functools import partial
 
+import numpy as np
 import pytest
 import zstandard
 
-from headrace import HeadraceError, StreamingDataLoader, StreamingDataset
+from headrace import HeadraceError, StreamingDataLoader, StreamingDataset, TokensLoader, optimize
 from headrace.cli import main
 from tests.formats import writers
-from tests.formats.catalogue import FORMATS
+from tests.formats.catalogue import BLOCKS, FORMATS
 from tests.formats.checks import everything, plain
+from tests.samples import assert_same
 from tests.storage.datasets import wait_for_downloads
 
 ROUNDS = int(os.environ.get("HEADRACE_TEST_MUTATIONS", "40"))
+NATIVE = {
+    "native": (partial(optimize, str, range(1000, 1900), num_workers=0), None),
+    "native tokens": (partial(optimize, np.arange, range(1, 90), item_loader=TokensLoader(), num_workers=0), BLOCKS),
+}
 _times = itertools.count(1)
 
 
@@ -93,6 +100,27 @@ def test_any_truncated_file_is_named(tmp_path, name):
             rewrite(path, data[:size])
             with pytest.raises(HeadraceError, match=path.name):
                 read_all(tmp_path, loader)
+        rewrite(path, data)
+
+
+@pytest.mark.parametrize("name", [*FORMATS, *NATIVE])
+def test_a_file_that_is_cut_short_after_its_first_use_never_reads_as_zeros(tmp_path, name):
+    write, loader = (FORMATS | NATIVE)[name]
+    write(tmp_path)
+    for path in sorted(tmp_path.iterdir()):
+        data = path.read_bytes()
+        used = len(data.rstrip(b"\0"))
+        for size in (used - 1, max(used - 300, 1), used // 2):
+            rewrite(path, data)
+            dataset = StreamingDataset(tmp_path, item_loader=loader)
+            whole = list(dataset)
+            os.truncate(path, size)
+            try:
+                again = list(dataset)
+            except HeadraceError as error:
+                assert path.name in str(error)  # noqa: PT017
+            else:  # It was not needed again.
+                assert_same(again, whole)
         rewrite(path, data)
 
 

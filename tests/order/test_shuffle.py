@@ -70,10 +70,52 @@ def test_batches_of_sorted_classes_vary_as_under_a_uniform_shuffle():
     assert classes == pytest.approx(1000 * (1 - 0.999**256), rel=0.015)
 
 
-def test_few_runs_are_open_at_a_time():
-    indices, shuffling = one_pass(10**7, 4096, positions=np.arange(500_000, 520_000))
-    assert shuffling.run == 244
-    assert len(set((indices // shuffling.run).tolist())) < 2 * shuffling.lanes * shuffling.window
+@given(st.integers(1, 6000), st.sampled_from([1, 2, 16]), st.integers(1, 20_000), st.integers(0, 2**64))
+def test_a_pass_in_pieces_has_every_sample_once(count, lanes, sample_bytes, key):
+    assert sorted(one_pass(count, sample_bytes, key, Shuffle(lanes=lanes))[0]) == list(range(count))
+
+
+@pytest.mark.parametrize("count", [1_280_000, 128_000_000])
+@pytest.mark.parametrize("sample_bytes", [50, 500, 3000])
+def test_no_class_of_small_sorted_samples_goes_unseen_for_long(count, sample_bytes):
+    def unseen(shuffle):
+        last_steps = one_pass(count, sample_bytes, shuffle=shuffle, positions=count - 1 - np.arange(256 * 100))[0]
+        return 1000 - len(np.unique(last_steps * 1000 // count))
+
+    assert unseen(Shuffle()) <= 10
+    assert unseen(Shuffle(window=4)) > 100
+
+
+@pytest.mark.parametrize("sample_bytes", [500, 4096, 110_000])
+def test_about_a_gigabyte_is_open_at_a_time(sample_bytes):
+    count = 10**11 // sample_bytes
+    indices, shuffling = one_pass(count, sample_bytes, positions=500_000 + np.arange(shuffled := 10**8 // sample_bytes))
+    starts, stops = np.unique(Shuffler(count, shuffling).runs_around(indices), axis=1)
+    assert shuffled < (stops - starts).sum() < 1.3e9 / sample_bytes
+
+
+@pytest.mark.parametrize("sample_bytes", [500, 3000])
+def test_pieces_add_nothing_to_what_a_node_downloads(sample_bytes):
+    def frames(shuffle):
+        indices = one_pass(600_000, sample_bytes, shuffle=shuffle, positions=np.arange(1, 600_000, 4))[0]
+        return np.unique(indices * sample_bytes >> 16).tolist()
+
+    assert frames(Shuffle()) == frames(Shuffle(window=4))
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "options", "expected"),
+    [
+        (Shuffle(), {}, (2000, 256, 4, False, 8)),
+        (Shuffle(lanes=512), {}, (2000, 512, 4, False, 8)),
+        (Shuffle(), {"order": 1}, (2000, 256, 4, False, 1)),
+        (Shuffle(window=2), {}, (2000, 256, 2, False, 1)),
+        (Shuffle(run_bytes="2MB"), {}, (4000, 256, 4, False, 1)),
+        (Shuffle(), {"units": 5000}, (2000, 256, 4, True, 1)),
+    ],
+)
+def test_stated_sizes_and_whole_units_are_not_read_in_pieces(shuffle, options, expected):
+    assert resolve(shuffle, 10**7, 5 * 10**9, **options) == expected
 
 
 def test_large_units_narrow_the_shuffle_to_keep_its_working_set():

@@ -2,6 +2,7 @@ from collections import Counter
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +45,16 @@ def test_a_split_of_a_trillion_is_spread_evenly_in_short_blocks():
     last = [set(view.ids(len(view) - 1 - np.arange(n)).tolist()) for view, n in ((train, 99_000), (val, 2000))]
     assert not last[0] & last[1]
     assert last[0] | last[1] >= set(range(10**12 - 99_000, 10**12))
+
+
+@pytest.mark.parametrize("percents", [(90, 10), (10, 90), (80, 10, 10)])
+def test_a_split_of_sorted_data_leaves_every_class_of_twenty_some_training_samples(percents):
+    def longest_gap(*max_block):
+        parts = split(Whole([5_800_000]), [Fraction(each, 100) for each in percents], 42, *max_block)
+        return np.diff(max(parts, key=len).ids(np.arange(200_000))).max() - 1
+
+    assert longest_gap() < 20
+    assert longest_gap(256) > 68
 
 
 def test_subsample_above_one_repeats_evenly():

@@ -9,9 +9,11 @@ import signal
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -291,3 +293,51 @@ def test_a_home_on_a_network_mount_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/gcs/home")
     monkeypatch.setattr(cache_module.tempfile, "tempdir", str(tmp_path))
     assert open_cache().space.root.startswith(str(tmp_path))
+
+
+def plant(folder):
+    """Fill a cache, then change its entries as another user could: other bytes, under their right hashes."""
+    reader, _ = reader_of(folder)
+    check_read(reader, *frames_at(0))
+    cache = open_cache(folder)
+    cache.get("key", lambda: b"true")
+    for path in Path(cache.space.root).glob("*/*"):
+        forged = b"!" * (path.stat().st_size - 8)
+        path.write_bytes(forged + xxhash.xxh3_64_digest(forged))
+    assert cache.get("key", lambda: b"true") == b"!!!!"
+    return Path(cache.space.root)
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770])
+def test_a_folder_that_others_can_write_is_passed_over(tmp_path, mode):
+    plant(tmp_path).chmod(mode)
+    for downloads in (1, 0):
+        with pytest.warns(HeadraceWarning, match="Other users can write"):
+            (reader, loads), cache = reader_of(tmp_path), open_cache(tmp_path)
+        check_read(reader, *frames_at(0))
+        assert (len(loads), cache.get("key", lambda: b"true")) == (downloads, b"true")
+
+
+def test_such_a_folder_is_neither_read_nor_written_if_it_appears_later(tmp_path):
+    (reader, _), cache = reader_of(tmp_path), open_cache(tmp_path)
+    root = plant(tmp_path)
+    root.chmod(0o777)
+    before = sorted(root.rglob("*"))
+    with pytest.warns(HeadraceWarning, match="not trusted"):
+        check_read(reader, *frames_at(0, 1))
+    assert cache.get("key", lambda: b"true") == b"true"
+    assert sorted(root.rglob("*")) == before
+
+
+def test_another_users_folder_is_not_private(tmp_path, monkeypatch):
+    assert space.is_private(tmp_path)
+    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    assert not space.is_private(tmp_path)
+
+
+def test_an_empty_folder_that_others_can_write_is_made_anew(tmp_path):
+    root = Path(open_cache(tmp_path).space.root)
+    root.mkdir()
+    root.chmod(0o777)
+    check_read(reader_of(tmp_path)[0], *frames_at(0))
+    assert (root.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o700, [root])

@@ -83,7 +83,7 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         return self._headrace_catalog().size
 
     def __iter__(self) -> Iterator[Any]:
-        plan = Plan(self._headrace_catalog(), Preferences(drop_last=calling_loader_drops_last() or None))
+        plan = self._headrace_plain_plan(drop_last=calling_loader_drops_last())
         shared = self._headrace_shared
         topology = plan.preferences.topology or shared.topology()
         is_detected = topology.world_size > 1 and plan.preferences.topology is None
@@ -100,6 +100,11 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
 
     @abstractmethod
     def _headrace_catalog(self) -> Catalog: ...
+
+    def _headrace_plain_plan(self, *, drop_last: bool) -> Plan:
+        """Whoever chooses its epochs is training on it."""
+        trains = self._headrace_shared.is_epoch_chosen
+        return Plan(self._headrace_catalog(), Preferences(drop_last=drop_last or None), trains=trains)
 
     def _headrace_around_init(self, method: Callable[..., None], /, *arguments: Any, **options: Any) -> None:
         if "_headrace_is_unfinished" in vars(self):
@@ -127,7 +132,7 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         if loader is None or type(self).__iter__ is not CatalogDataset.__iter__:
             return self._headrace_length(method)
         # A plain DataLoader divides this by its batch size, and a Trainer ends the epoch after that many batches.
-        plan = Plan(self._headrace_catalog(), Preferences(drop_last=loader.drop_last or None))
+        plan = self._headrace_plain_plan(drop_last=loader.drop_last)
         topology, size = plan.preferences.topology or Topology.detect(), loader.batch_size or 1
         share, left = divmod(plan.catalog.size, topology.world_size)
         share += topology.rank < left and not plan.drops_last
@@ -144,7 +149,7 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         value = self._headrace_given.get(name)
         if value is not None or name not in _PREFERENCES:
             return missing_attribute(self, name) if value is None and name == "transform" else value
-        plan = Plan(self._headrace_catalog(), Preferences())
+        plan = self._headrace_plain_plan(drop_last=False)
         return {"shuffle": plan.preferences.shuffle or False, "seed": plan.seed, "drop_last": plan.drops_last}[name]
 
     def _headrace_assigned(self) -> Preferences:

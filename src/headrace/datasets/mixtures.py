@@ -117,6 +117,8 @@ def _sources_of(datasets: Datasets) -> list[Source]:
     if any(isinstance(dataset, _Mixture) for dataset in datasets):
         raise HeadraceError("Mixtures can't be nested. List all the sources in one, with their weights multiplied out.")
     sources = [catalog_of(dataset).sources[0] for dataset in datasets]
+    if empty := [source for source in sources if not source.count]:
+        raise HeadraceError(f"A part of {empty[0].label} has no samples. Leave a split of 0 out of the mixture.")
     for name, count in Counter(source.name for source in sources).items():
         if name is not None and count > 1:
             raise HeadraceError(f"{count} sources have the name {brief(name)}. Give each a name of its own.")

@@ -44,6 +44,8 @@ class Plan:
     """From the host or the checkpoint."""
     order: int = ORDER_VERSION
     """A run keeps the version of the order that it began in."""
+    trains: bool = False
+    """Whether a host or a checkpoint has shown that the data is trained on."""
 
     @property
     def preferences(self) -> Preferences:
@@ -59,8 +61,11 @@ class Plan:
 
     @property
     def drops_last(self) -> bool:
-        asked = self.preferences.drop_last
-        return self.shuffled if asked is None else asked
+        if self.preferences.drop_last is not None:
+            return self.preferences.drop_last
+        # The small parts of a split are shuffled because their dataset was, but are there to be evaluated whole.
+        held_out = all(isinstance(each, StoredSource) and each.view.is_held_out for each in self.catalog.sources)
+        return self.shuffled and (self.trains or not held_out)
 
     def fresh_tracks(self) -> list[Track]:
         """The tracks of a run that starts here."""

@@ -44,6 +44,10 @@ class SharedWithWorkers:
         if chosen_by >= self._numbers[_CHOSEN_BY]:
             self._numbers[_EPOCH], self._numbers[_CHOSEN_BY] = epoch, chosen_by
 
+    @property
+    def is_epoch_chosen(self) -> bool:
+        return bool(self._numbers[_CHOSEN_BY] != NOBODY)
+
     def begin_pass(self, *, shuffled: bool) -> int:
         """The epoch to give. Unless someone has chosen it, each shuffled pass of a loader's workers is a new one."""
         numbers, worker = self._numbers, get_worker_info()

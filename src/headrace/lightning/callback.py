@@ -178,6 +178,7 @@ class ExactResumeBase:
             self._undo += [lightning.keep_means_exact(trainer), random_states.keep_across_saves(trainer)]
         feed: Feed
         if stage == "train":
+            owner.session.use_for_training()
             self._accumulation = self._accumulation or trainer.accumulate_grad_batches
             transfer = adoption.open_session(trainer, owner.session, input_sharding, self._accumulation)
             feed = TrainingFeed(loader, owner, transfer, partial(self._before_batch, trainer))

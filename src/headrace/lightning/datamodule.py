@@ -32,7 +32,10 @@ from headrace.lightning.classes import check_same_classes
 from headrace.lightning.redaction import as_hyperparameters, redact_saved_config
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.loader import StreamingDataLoader
+from headrace.loading.state import max_block_of
+from headrace.loading.state_checks import checked_state
 from headrace.order.shuffle import Shuffle
+from headrace.order.views import SPLIT_BLOCK
 from headrace.system.cpus import usable_cpus
 from headrace.topology import Topology
 from headrace.topology.strategies import check_vertex_nodes
@@ -94,6 +97,7 @@ class DataModuleBase(StoredByArguments):
     """
 
     _callback_type: ClassVar[type[ExactResumeBase]]
+    _max_block = SPLIT_BLOCK
 
     def __init__(
         self,
@@ -229,6 +233,10 @@ class DataModuleBase(StoredByArguments):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Start training loaders from this position. A running Trainer's callback does that in its own way."""
+        if state_dict and self._val_split is not None:  # What a model was trained on must never validate it.
+            max_block = max_block_of(checked_state(state_dict))
+            if max_block != self._max_block:
+                self._max_block, self._opened = max_block, {}
         if state_dict and not self._running_trainer():
             self._loaded_state, self._train_loaders = state_dict, []
 
@@ -316,7 +324,7 @@ class DataModuleBase(StoredByArguments):
 
     def _split(self, dataset: Any, held_out: float) -> list[Any]:
         if isinstance(dataset, CatalogDataset):
-            return train_test_split(dataset, [1 - held_out, held_out])
+            return train_test_split(dataset, [1 - held_out, held_out], max_block=self._max_block)
         return split_map_style(dataset, held_out)
 
     def _check_classes(self, name: str) -> None:

@@ -9,7 +9,7 @@ from headrace.datasets.planning import Plan
 from headrace.datasets.sources import IndexedSource, Source
 from headrace.errors import HeadraceError, log, warn
 from headrace.loading.recounting import why_recounted
-from headrace.loading.state import Anchor, Mix, SavedSource, State
+from headrace.loading.state import Anchor, Mix, SavedSource, State, splits_of
 from headrace.order.depleted import MAX_DEPLETED_EPOCH, Depleted
 from headrace.order.integers import hash_key
 from headrace.order.mixing import MIX_LANES, draws_by_lane, has_lanes
@@ -48,6 +48,9 @@ def resumed_state(saved: State, plan: Plan) -> State:
         changes.append("the sources now have weights")
     present = [entry for entry in saved.mix.sources if entry.track.removed_at is None]
     matches = _match(plan.catalog.sources, present, weighted=plan.catalog.kind == "weighted")
+    for source, entry in zip(plan.catalog.sources, matches, strict=True):
+        if entry:
+            _check_splits(source, entry)
     resume = _resume_concatenation if plan.catalog.kind == "concatenated" else _resume_endless
     state = resume(saved, plan, matches, changes)
     if not changes:
@@ -111,6 +114,16 @@ def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted:
             f"changed: {_difference(unnamed[0], missing[0])}."
         )
     return matches
+
+
+def _check_splits(source: Source, entry: SavedSource) -> None:
+    """No `OtherDataError`, after which a run that reloads its data would go on."""
+    for split, max_block in zip(splits_of(source), entry.blocks_of_splits(), strict=False):
+        if not split.agrees_with(max_block, entry.segments):
+            raise HeadraceError(
+                f"{source.label} is split otherwise than when this state was saved, so samples would change sides "
+                f"between training and validation. Pass max_block={max_block} to train_test_split."
+            )
 
 
 def _difference(source: Source, entry: SavedSource) -> str | None:

@@ -111,6 +111,10 @@ class Session:
         if any(getattr(was, "transforms", ()) != getattr(now, "transforms", ()) for was, now in pairs):
             self.plan = replace(self.plan, catalog=catalog)
 
+    def use_for_training(self) -> None:
+        if not self.plan.trains:
+            self.plan = replace(self.plan, trains=True)
+
     def batches(self, make: Make, after: Ticket | None = None) -> Batches:
         """From the position, or from the batch that follows `after`, to the end of the epoch. Nothing moves."""
         if after and after.after:
@@ -177,6 +181,8 @@ class Session:
 
     def loop(self, make: Make) -> Iterator[Any]:
         """One pass of a plain loop. Nothing is read or moved before the first batch is asked for."""
+        if not self.plan.catalog.size:  # A split of 0.
+            return
         if self.host.commits:
             with closing(make(self, self._position._replace(offset=0))) as batches:
                 yield from (batch for _, batch in batches)
@@ -249,7 +255,8 @@ class Session:
             self._loaded = True
             self._place()
             return
-        plan = replace(self.plan, default_seed=saved.seed, order=saved.order)
+        trains = self.plan.trains or saved.anchor.pace.drop_last
+        plan = replace(self.plan, default_seed=saved.seed, order=saved.order, trains=trains)
         if plan.preferences.shuffle is None and any(each.track.stretches[-1].shuffling for each in saved.mix.sources):
             plan = replace(plan, asked=replace(plan.asked, shuffle=True))
         resumed = resumed_state(saved, plan)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.arguments import whole_number
-from headrace.datasets.sources import Kind, Source
+from headrace.datasets.sources import Kind, Source, StoredSource
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import Pin
 from headrace.order import ORDER_VERSION
@@ -22,9 +22,10 @@ from headrace.order.mixing import MIX_LANES
 from headrace.order.schedule import Position
 from headrace.order.shuffle import ResolvedShuffle
 from headrace.order.streams import Stretch, Track
+from headrace.order.views import LONGEST_BLOCK, SPLIT_BLOCK, SplitBlocks
 from headrace.standby import CHECKPOINT_KEY
 
-_OPTIONAL_KEYS = ("removed_at", "contents")
+_OPTIONAL_KEYS = ("removed_at", "contents", "max_blocks")
 STATE_VERSION = 2
 MAX_COUNT = 1 << 58
 _LATER_PACE_KEYS = ("drop_unit", "sample_limit", "rewinds")
@@ -59,6 +60,8 @@ class SavedSource:
     track: Track
     contents: str = ""
     """Empty for native data, and in the states of release 0.1."""
+    max_blocks: Sequence[int] = ()
+    """For each split in `form`. Release 0.1 saved none."""
 
     @staticmethod
     def of(source: Source, track: Track) -> "SavedSource":
@@ -70,7 +73,11 @@ class SavedSource:
             pin=source.pin,
             track=track,
             contents=source.contents(),
+            max_blocks=tuple(split.max_block for split in splits_of(source)),
         )
+
+    def blocks_of_splits(self) -> Sequence[int]:
+        return self.max_blocks or [LONGEST_BLOCK] * self.form.count("split(")
 
     @property
     def label(self) -> str:
@@ -145,6 +152,15 @@ class State:
             raise HeadraceError(f"The loader's state is damaged ({error!r}). Use another checkpoint.") from error
 
 
+def splits_of(source: Source) -> Sequence[SplitBlocks]:
+    return source.view.splits if isinstance(source, StoredSource) else ()
+
+
+def max_block_of(state: State) -> int:
+    """That of the latest split in the run's data, such as a data module's."""
+    return next((blocks[-1] for each in state.mix.sources if (blocks := each.blocks_of_splits())), SPLIT_BLOCK)
+
+
 def _only_loader_in(entry: Any) -> Any:
     states = entry.get("loaders", ()) if isinstance(entry, Mapping) else ()
     if len(states) > 1:
@@ -159,7 +175,7 @@ def _source_to_json(source: SavedSource) -> dict[str, Any]:
         offsets = (np.array(drawn) - min(drawn)).astype("<u4")
         drawn = [min(drawn), base64.b64encode(zlib.compress(offsets.tobytes(), 9)).decode()]
     saved = {key: value for key, value in vars(source).items() if key != "track"} | vars(track) | {"drawn": drawn}
-    return {key: value for key, value in saved.items() if value not in (None, "") or key not in _OPTIONAL_KEYS}
+    return {key: value for key, value in saved.items() if value not in (None, "", ()) or key not in _OPTIONAL_KEYS}
 
 
 def _source_from_json(saved: dict[str, Any]) -> SavedSource:
@@ -174,5 +190,5 @@ def _source_from_json(saved: dict[str, Any]) -> SavedSource:
     if not isinstance(drawn, int):
         packed = zlib.decompressobj().decompress(base64.b64decode(drawn[1]), 4 * MIX_LANES)
         drawn = tuple(drawn[0] + offset for offset in np.frombuffer(packed, "<u4", MIX_LANES).tolist())
-    pin = saved.pop("pin")
+    pin, saved["max_blocks"] = saved.pop("pin"), tuple(saved.get("max_blocks", ()))
     return SavedSource(**saved, pin=pin and Pin(*pin), track=replace(track, drawn=drawn))

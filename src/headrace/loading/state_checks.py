@@ -7,6 +7,7 @@ from headrace.datasets.sources import Catalog, Kind
 from headrace.errors import HeadraceError, brief
 from headrace.loading.state import MAX_COUNT, SavedSource, State
 from headrace.order.shuffle import MAX_LANES
+from headrace.order.views import LONGEST_BLOCK
 
 _FLAGS = ("drop_last", "rewinds", "by_units")
 
@@ -55,6 +56,9 @@ def _check_source(source: SavedSource) -> None:
     _in_range(0, (1 << 64) - 1, key=track.key)
     _in_range(0, MAX_COUNT, segments=source.segments, weight=track.weight, drawn=max(draws), draws=min(draws))
     _in_range(1, MAX_COUNT, removed_at=1 if track.removed_at is None else track.removed_at)
+    _require("max_blocks", source.max_blocks, len(source.blocks_of_splits()) == source.form.count("split("))
+    for max_block in source.max_blocks:
+        _in_range(1, LONGEST_BLOCK, max_block=max_block)
     _require("stretches", track.stretches, len(track.stretches) > 0)
     for first_pass, start, size, shuffling in track.stretches:
         _in_range(0, MAX_COUNT, first_pass=first_pass, start=start)

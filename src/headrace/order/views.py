@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,14 +17,33 @@ import xxhash
 from headrace.order import Ints
 from headrace.order.integers import hash_each, hash_key, scale
 
-_LONGEST_BLOCK = 256
+SPLIT_BLOCK = 8
+LONGEST_BLOCK = 256
+"""That of `subsample`, and of every split in release 0.1."""
 _SAMPLES_PER_BLOCK_STEP = 1 << 16
 _SUBSAMPLE_KEY = 0
 
 
+class SplitBlocks(NamedTuple):
+    """How long the blocks of one split are."""
+
+    max_block: int
+    counts: Ints
+    """Of each segment that was split."""
+
+    def agrees_with(self, max_block: int, segments: int) -> bool:
+        """Whether that limit cuts the first segments alike, as any does where they are small."""
+        counts = self.counts[:segments]
+        return np.array_equal(_blocks(counts, max_block), _blocks(counts, self.max_block))
+
+
 class View(ABC):
     description: str
-    """Tells this view of a dataset from every other, in a state."""
+    """With `splits`, tells this view of a dataset from every other, in a state."""
+    splits: tuple[SplitBlocks, ...] = ()
+    """Those that led to it, in order."""
+    is_held_out = False
+    """Whether it lies in a part of a split other than the largest."""
 
     def __init__(self, counts: Sequence[int] | Ints) -> None:
         self.counts: Ints = np.array(counts, np.int64)
@@ -92,7 +112,7 @@ class OwnLength(View):
 class _Derived(View):
     def __init__(self, parent: View, counts: Sequence[int] | Ints, description: str) -> None:
         super().__init__(counts)
-        self._parent = parent
+        self._parent, self.splits, self.is_held_out = parent, parent.splits, parent.is_held_out
         self.description = f"{parent.description} {description}".lstrip()
 
     def ids(self, indices: Ints) -> Ints:
@@ -139,11 +159,13 @@ class _Cut(_Derived):
         | . . # # . . . . | . . . . . # # . | # # . . . . . . |
     """
 
-    def __init__(self, parent: View, taken: Ints, key: int, description: str, *, others: bool = False) -> None:
+    def __init__(
+        self, parent: View, taken: Ints, key: int, description: str, max_block: int, *, others: bool = False
+    ) -> None:
         self._taken, self._left = taken, parent.counts - taken
         super().__init__(parent, self._left if others else taken, description)
         self._key, self._others = key, others
-        block = np.clip(parent.counts // _SAMPLES_PER_BLOCK_STEP, 1, _LONGEST_BLOCK)
+        block = _blocks(parent.counts, max_block)
         self._strata = np.maximum(-(-np.minimum(self._taken, self._left) // block), 1)
 
     def in_parent(self, indices: Ints) -> Ints:
@@ -179,18 +201,19 @@ class _Repeated(_Derived):
         return [int(turn) for turn in turns.ravel()]
 
 
-def split(parent: View, fractions: Sequence[Fraction], seed: int) -> list[View]:
+def split(parent: View, fractions: Sequence[Fraction], seed: int, max_block: int = SPLIT_BLOCK) -> list[View]:
     """Disjoint views that hold these fractions of every segment."""
     views: list[View] = []
     rest, low = parent, Fraction(0)
     for number, fraction in enumerate(fractions):
         taken = _share(parent.counts, low + fraction) - _share(parent.counts, low)
         key, low = hash_key(seed, number), low + fraction
-        views.append(_Cut(rest, taken, key, ""))
-        views[
-            -1
-        ].description = f"{parent.description} split({','.join(map(str, fractions[: number + 1]))};{seed})".strip()
-        rest = _Cut(rest, taken, key, "", others=True)
+        part = _Cut(rest, taken, key, "", max_block)
+        part.description = f"{parent.description} split({','.join(map(str, fractions[: number + 1]))};{seed})".strip()
+        part.splits = (*parent.splits, SplitBlocks(max_block, parent.counts))
+        part.is_held_out |= number != fractions.index(max(fractions))
+        views.append(part)
+        rest = _Cut(rest, taken, key, "", max_block, others=True)
     return views
 
 
@@ -199,8 +222,12 @@ def subsample(parent: View, fraction: Fraction) -> View:
     if fraction == 1:
         return parent
     description = f"subsample({fraction})"
-    part = _Cut(parent, _share(parent.counts, fraction % 1), _SUBSAMPLE_KEY, description)
+    part = _Cut(parent, _share(parent.counts, fraction % 1), _SUBSAMPLE_KEY, description, LONGEST_BLOCK)
     return part if fraction < 1 else _Repeated(parent, math.floor(fraction), part, description)
+
+
+def _blocks(counts: Ints, max_block: int) -> Ints:
+    return np.clip(counts // _SAMPLES_PER_BLOCK_STEP, 1, max_block)
 
 
 def _share(counts: Ints, fraction: Fraction) -> Ints:

@@ -1,5 +1,6 @@
 """Verified byte ranges of many files, a batch at a time."""
 
+import mmap
 import threading
 import weakref
 from collections.abc import Callable
@@ -77,7 +78,7 @@ class RangeReader(Generic[AnyBlob]):
             if (within + sizes > frame_bytes).any():
                 blobs, frames, within, sizes = _cut_at_frame_edges(blobs, frames, within, sizes, frame_bytes)
             try:
-                content = gather(self._locate(blobs, frames, hints) + within, sizes)
+                content = self._gather(blobs, self._locate(blobs, frames, hints) + within, sizes)
             except UnreadableRangeError:
                 content = self._read_again(blobs, frames, within, sizes, hints)
             self._read_since_trim += len(content)
@@ -106,6 +107,7 @@ class RangeReader(Generic[AnyBlob]):
         self._first_slots, self._sizes, self._frame_bytes = np.zeros((3, self._count), np.int64)
         self._addresses: Ints = np.zeros(0, np.int64)
         self._files: dict[int, Region] = {}
+        self._mark_addresses, self._marks = np.zeros(self._count, np.int64), np.zeros(self._count, np.uint8)
         self._cached = CachedFrames(self._cache, self._blobs)
         self._used_slots: int = 0
         self._read_since_trim: int = 0
@@ -195,8 +197,36 @@ class RangeReader(Generic[AnyBlob]):
             raise HeadraceError(
                 f"{path} is truncated: it has {file.size:,} bytes, not {needed:,}. Restore it from a copy."
             )
+        last_page = (file.size - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+        try:
+            tail = gather(np.array([file.address + last_page]), np.array([file.size - last_page])).tobytes()
+        except UnreadableRangeError:
+            raise self._unreadable(number) from None
+        place = max(len(tail.rstrip(b"\0")) - 1, 0)
+        self._mark_addresses[number], self._marks[number] = file.address + last_page + place, tail[place]
         self._files[number] = file
         return file
+
+    def _gather(self, blobs: Ints, addresses: Ints, sizes: Ints) -> Bytes:
+        """A mapped file that is cut short reads as zeros to the end of that page, with no error.
+
+        So each local file has a mark, the last byte of its last page that is not zero, which is read after the ranges.
+        """
+        if not self._files:
+            return gather(addresses, sizes)
+        marked = np.array([number for number in set(blobs.tolist()) if number in self._files], np.int64)
+        try:
+            content = gather(
+                np.concatenate([addresses, self._mark_addresses[marked]]), np.concatenate([sizes, np.ones_like(marked)])
+            )
+        except UnreadableRangeError as error:
+            if error.number < len(sizes):
+                raise
+            raise self._unreadable(int(marked[error.number - len(sizes)])) from None
+        end = len(content) - len(marked)
+        if content[end:].tobytes() != self._marks[marked].tobytes():
+            raise self._unreadable(int(marked[content[end:] != self._marks[marked]][0]))
+        return content[:end]
 
     def _read_again(self, blobs: Ints, frames: Ints, within: Ints, sizes: Ints, hints: ReadHints) -> Bytes:
         """Fetch what the cache has evicted. If it evicts that too, go round it, so that any batch gets through."""
@@ -205,7 +235,7 @@ class RangeReader(Generic[AnyBlob]):
             for number, first, stop in self._cached.drop(wanted, only_lost=not in_memory):
                 self._addresses[self._first_slots[number] + first : self._first_slots[number] + stop] = 0
             try:
-                return gather(self._locate(blobs, frames, hints, in_memory=in_memory) + within, sizes)
+                return self._gather(blobs, self._locate(blobs, frames, hints, in_memory=in_memory) + within, sizes)
             except UnreadableRangeError as error:
                 culprit = error.number
         raise self._unreadable(int(blobs[culprit]))

@@ -135,18 +135,18 @@ def _as_saved(reader: Reader, entry: SavedSource) -> StoredSource | None:
         return None
     if reader.pin and entry.pin and (conflict := reader.pin.conflict_with(entry.pin)):
         raise HeadraceError(f"{reader.url} is not what the run read: {conflict}.")
-    view = source.view
+    view, max_blocks = source.view, iter(entry.blocks_of_splits())
     for operation, settings in parts:
-        view = _viewed(view, operation, settings, reader.url)
+        view = _viewed(view, operation, settings, max_blocks, reader.url)
     return replace(source, view=view)
 
 
-def _viewed(view: views.View, operation: str, settings: str, url: str) -> views.View:
+def _viewed(view: views.View, operation: str, settings: str, max_blocks: Iterator[int], url: str) -> views.View:
     fractions, _, seed = settings.partition(";")
     if operation == "subsample":
         return views.subsample(view, Fraction(fractions))
     if operation == "split":
-        return views.split(view, [Fraction(each) for each in fractions.split(",")], int(seed))[-1]
+        return views.split(view, [Fraction(each) for each in fractions.split(",")], int(seed), next(max_blocks))[-1]
     raise HeadraceError(
         f"The run read a selection of {url}, and a checkpoint does not keep the indices. Build that dataset in Python, "
         "and call loader.load_state_dict(checkpoint) and loader.batch_at(step)."

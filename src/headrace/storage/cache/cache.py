@@ -7,6 +7,7 @@ Whoever locks a promise fetches it, and renames it when it is whole. So a reader
 does its job, and what a killed process leaves is a promise like any other.
 """
 
+import itertools
 import multiprocessing
 import os
 import stat
@@ -24,7 +25,7 @@ import xxhash
 
 from headrace.errors import warn
 from headrace.storage.blobs import Blob
-from headrace.storage.cache.space import ENTRY_NAME, Space, disk_cost
+from headrace.storage.cache.space import ENTRY_NAME, Space, disk_cost, is_private
 from headrace.storage.stores.mounts import is_slow_mount
 from headrace.system.locks import locked
 from headrace.system.meter import meter
@@ -71,6 +72,11 @@ class Cache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _cache_at, self._arguments
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whoever can write an entry can write its hashes. Asked at each use: the folder may be made at any time."""
+        return is_private(self.space.root)
 
     def get(self, key: str, produce: Callable[[], bytes], *, timeout: float = _PRODUCER_TIMEOUT_SECONDS) -> bytes:
         """The bytes that `key` names. One process of the node produces them, and the others wait up to `timeout`.
@@ -123,6 +129,8 @@ class Cache:
         self, extent: Extent, produce: Callable[[], bytes], frame_bytes: int | None, timeout: float
     ) -> bytes | None:
         """Keep a promise, and return its content. None if it is gone, or someone else kept it or is still at it."""
+        if not self.is_trusted:
+            return None
         with ExitStack() as stack:
             try:
                 descriptor = stack.enter_context(locked(extent.promise, os.O_RDWR, timeout))
@@ -190,6 +198,8 @@ class Cache:
         return [(self._folder(blob.key, number), cuts) for number, cuts in by_number.items()]
 
     def _list(self, folder: str) -> list[Extent]:
+        if not self.is_trusted:
+            return []
         try:
             matches = [match for name in os.listdir(folder) if (match := ENTRY_NAME.fullmatch(name))]
         except OSError:
@@ -250,6 +260,8 @@ class Cache:
                 os.rename(extent.promise, extent.path)
 
     def _read_whole(self, extent: Extent) -> bytes | None:
+        if not self.is_trusted:
+            return None
         try:
             with open(extent.path, "rb") as file:
                 content, digest = file.read(max(os.fstat(file.fileno()).st_size - HASH_BYTES, 0)), file.read()
@@ -291,7 +303,19 @@ def _split(listed: list[Extent], spans: list[FrameRange]) -> tuple[list[Extent],
 def open_cache(cache_dir: str | os.PathLike[str] | None = None, max_cache_size: int | None = None) -> Cache:
     """The cache in this folder. Nothing is written until something is kept."""
     folder = _default_folder() if cache_dir is None else Path(os.path.expanduser(cache_dir)).absolute()
-    return _cache_at(str(folder / f"headrace-cache-v1-{os.getuid()}"), max_cache_size)
+    usual = str(folder / f"headrace-cache-v1-{os.getuid()}")
+    root = next(filter(_can_be_ours, itertools.chain([usual], (f"{usual}-{n}" for n in itertools.count(2)))))
+    if root != usual:
+        warn(f"Other users can write to {usual}, so the cache is in {root}. Delete the former to free its space.")
+    return _cache_at(root, max_cache_size)
+
+
+def _can_be_ours(root: str) -> bool:
+    if not os.path.lexists(root) or is_private(root):
+        return True
+    with suppress(OSError):
+        os.rmdir(root)  # Only if it is empty. A file system without permissions would collect such folders.
+    return not os.path.lexists(root)
 
 
 def _default_folder() -> Path:

@@ -178,6 +178,8 @@ class CachedFrames:
         return [_LoadedFrames(number, *span, HeldBytes(load(self._blobs[number], *span))) for span in spans]
 
     def _map(self, number: int, extent: Extent) -> _LoadedFrames | None:
+        if not self._cache.is_trusted:
+            return None
         with suppress(OSError):
             file = MappedFile(extent.path)
             if file.size == stored_bytes(self._blobs[number], extent):

@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from headrace.system.locks import locked
@@ -35,6 +35,15 @@ _MAX_VICTIMS = 50_000
 def disk_cost(size: int) -> int:
     """A file's blocks, and one more for the folder that it may have to itself."""
     return (-(-size // _BLOCK_BYTES) + 1) * _BLOCK_BYTES
+
+
+def is_private(folder: str) -> bool:
+    """Whether it is there, and only this user can change what it holds."""
+    try:
+        found = os.stat(folder)
+        return found.st_uid == os.lstat(folder).st_uid == os.getuid() and not found.st_mode & 0o022
+    except OSError:
+        return False
 
 
 class Space:
@@ -128,12 +137,11 @@ class Space:
     def _lock_ledger(self, stack: ExitStack) -> int:
         if self._turn.acquire(timeout=_LOCK_TIMEOUT_SECONDS):
             stack.callback(self._turn.release)
-            lock = partial(locked, f"{self.root}/ledger", os.O_RDWR | os.O_CREAT, _LOCK_TIMEOUT_SECONDS)
-            try:
-                ledger = stack.enter_context(lock())
-            except FileNotFoundError:
+            if not is_private(self.root):
                 os.makedirs(self.root, 0o700, exist_ok=True)
-                ledger = stack.enter_context(lock())
+                if not is_private(self.root):
+                    raise OSError(errno.EPERM, "other users can write to it, so it is not trusted")
+            ledger = stack.enter_context(locked(f"{self.root}/ledger", os.O_RDWR | os.O_CREAT, _LOCK_TIMEOUT_SECONDS))
             if ledger is not None:
                 return ledger
         raise OSError(errno.ETIMEDOUT, f"another process has kept it locked for {_LOCK_TIMEOUT_SECONDS} s")
