@@ -2,8 +2,8 @@
 
     python -m benchmarks.shuffle_cost
 
-The data is 300 MB, on a web server on loopback. 16 lanes make that five times the working set, and 256 lanes open all
-of it at once. Each node has an empty cache of its own.
+The data is 300 MB, on a web server on loopback. 4 lanes make that 19 times the working set, and 256 lanes open all
+of it at once. Each node has an empty cache of its own. The small cache is too small to fetch runs whole.
 """
 
 import tempfile
@@ -21,7 +21,7 @@ from headrace import Shuffle, StreamingDataLoader, StreamingDataset, Topology, o
 from tests.servers import Folder
 
 BYTES, BATCH, REPEATS = 300_000_000, 256, 3
-SMALL_CACHE = 2 * BYTES // 3
+SMALL_CACHE = 180_000_000
 
 
 def make_samples(size: int, first: int) -> Iterator[np.ndarray]:
@@ -48,10 +48,10 @@ def measure(size: int, stack: ExitStack) -> None:
     data, cache_dir = scratch / "data", scratch / "cache"
     optimize(partial(make_samples, size), range(BYTES // size // 1000), data, num_workers=0)
     meter, stored = Meter(Folder("http", "", "data", scratch), stack), bytes_under(data)
-    for lanes in (16, 256):
+    for lanes in (4, 256):
         for name, shuffle in (("pieces", Shuffle(lanes=lanes)), ("whole runs", Shuffle(lanes=lanes, window=4))):
             one, four = (downloaded(meter, cache_dir, shuffle, nodes) / stored for nodes in (1, 4))
-            tight = downloaded(meter, cache_dir, shuffle, 1, max_cache_size=SMALL_CACHE) / stored if lanes == 16 else 0
+            tight = downloaded(meter, cache_dir, shuffle, 1, max_cache_size=SMALL_CACHE) / stored if lanes == 4 else 0
             meter.take(DELAY_SECONDS)
             with cold(meter.folder, cache_dir, shuffle) as dataset:
                 remote = rate(dataset)

@@ -90,7 +90,9 @@ def test_no_class_of_small_sorted_samples_goes_unseen_for_long(count, sample_byt
 def test_about_a_gigabyte_is_open_at_a_time(sample_bytes):
     count = 10**11 // sample_bytes
     indices, shuffling = one_pass(count, sample_bytes, positions=500_000 + np.arange(shuffled := 10**8 // sample_bytes))
-    starts, stops = np.unique(Shuffler(count, shuffling).runs_around(indices), axis=1)
+    starts, stops = np.unique(
+        shuffling.pieces_around(indices, *Shuffler(count, shuffling).runs_around(indices)), axis=1
+    )
     assert shuffled < (stops - starts).sum() < 1.3e9 / sample_bytes
 
 

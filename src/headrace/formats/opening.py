@@ -11,6 +11,7 @@ from headrace.formats.native.index import INDEX_NAME, JOB_NAME, is_chunk_name, r
 from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Pin, Reader, ReadOptions
 from headrace.formats.recognising import JSON_INDEX, Folder
+from headrace.storage.cache.cache import open_cache
 from headrace.storage.listing import Place, files_in
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import FileInfo, Store
@@ -18,6 +19,12 @@ from headrace.storage.store import FileInfo, Store
 
 def open_reader(location: Location, options: ReadOptions) -> Reader:
     """`location` is a folder, a file, the prefix of a Megatron pair, a glob, or a list of shards in braces."""
+    reader = _open(location, options)
+    reader.cache = open_cache(options.cache_dir, options.max_cache_size)
+    return reader
+
+
+def _open(location: Location, options: ReadOptions) -> Reader:
     if not isinstance(location, str | os.PathLike) or not isinstance(os.fspath(location), str):
         open_store(location)  # It says what is wrong.
     place = Place.parse(os.fspath(location))

@@ -10,6 +10,7 @@ import xxhash
 
 from headrace.errors import HeadraceError
 from headrace.order import Ints
+from headrace.storage.cache.cache import Cache
 from headrace.storage.hints import NO_HINTS, ReadHints
 
 Columns = tuple[str, ...] | None
@@ -89,6 +90,8 @@ class Reader(ABC):
     """If documents were packed into blocks: their size. Such data is always read as those blocks."""
     pin: Pin | None = None
     """Set by `open_reader` for data on the Hub. A resume must be refused if it has a conflict with the saved pin."""
+    cache: Cache | None = None
+    """Set by `open_reader`. How much room it has decides how much is fetched at once."""
     wants_hints: bool = False
     """Whether `expect` is worth calling: the data must be downloaded or decompressed before it can be read."""
 

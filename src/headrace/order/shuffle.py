@@ -15,8 +15,8 @@ them is cut into strands that take turns, and each strand is read front to back,
                     |<-- strand --->|<-- strand --->|<-- strand --->|<-- strand --->|
     open at first     a1              c1              e1              g1
 
-As many bytes are open as in a window, from more places. Shorter runs would do that too, but would share their end
-frames with other nodes. A run's pieces stay with one node, and follow each other while that frame is still cached.
+As many bytes are in use as in a window, from more places. Shorter runs would do that too, but would take more requests
+and share their end frames with other nodes. A run's pieces stay with one node, which can fetch them together.
 """
 
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ MAX_LANES = 1 << 16
 _FEWEST_UNIT_LANES = 8
 _WINDOW, _RUN_BYTES = 4, "1MB"
 _PIECE_SAMPLES = 64
-# Each piece of remote data is a request. With 4, benchmarks/shuffle.py loses two points on large data.
+# More would need more cache. With 4, benchmarks/shuffle.py loses two points on large data.
 _MOST_PIECES = 8
 
 
@@ -52,6 +52,12 @@ class ResolvedShuffle(NamedTuple):
     def is_all_open(self, count: int) -> bool:
         """Whether so few samples fit in the working set."""
         return count // (self.lanes * self.window) <= self.run
+
+    def pieces_around(self, indices: Ints, run_starts: Ints, run_stops: Ints) -> tuple[Ints, Ints]:
+        """The start and stop of the piece that holds each index."""
+        piece = -(-self.run // self.pieces)
+        starts = run_starts + (indices - run_starts) // piece * piece
+        return starts, np.minimum(starts + piece, run_stops)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,11 +125,9 @@ class Shuffler:
         return self._in_units(self._edges, slots, hash_each(keys, 1))
 
     def runs_around(self, indices: Ints) -> tuple[Ints, Ints]:
-        """The start and stop of what is read together with each index: its run, or a piece of that."""
-        if self._shuffling.pieces > 1 and not self._shuffling.is_all_open(self._count):
-            return self._pieces_around(indices)
+        """The start and stop of the run that holds each index."""
         if self._edges is None:
-            starts = indices - indices % self._shuffling.run
+            starts = indices // self._shuffling.run * self._shuffling.run
             return starts, np.minimum(starts + self._shuffling.run, self._count)
         after = self._edges.searchsorted(indices, "right")
         return self._edges[after - 1], self._edges[after]
@@ -150,23 +154,17 @@ class Shuffler:
         first = (hash_each(keys, positions - turn * lanes + 2) >> np.uint64(32)).view(np.int64) * (depth < share)
         strand_start, strand_size = _part(_divide(turn + first, strands)[1], share, longer)
         indices = self._in_even_runs(lane_start + strand_start + depth, hash_each(keys, 1))
-        start, stop = self._pieces_around(indices)
+        start, stop = self._shuffling.pieces_around(indices, *self.runs_around(indices))
         start, stop = np.maximum(start, indices - depth), np.minimum(stop, indices - depth + strand_size)
         shuffled: Ints = start + permute(indices - start, stop - start, hash_each(~keys, start))
         return shuffled
-
-    def _pieces_around(self, indices: Ints) -> tuple[Ints, Ints]:
-        run = self._shuffling.run
-        piece, run_starts = -(-run // self._shuffling.pieces), indices // run * run
-        starts = run_starts + (indices - run_starts) // piece * piece
-        return starts, np.minimum(np.minimum(starts + piece, run_starts + run), self._count)
 
     def _in_even_runs(self, slots: Ints, keys: Words) -> Ints:
         run = self._shuffling.run
         whole_runs, short = divmod(self._count, run)
         # The one short run gets a seeded place, so that the dataset's last samples aren't always last in their lane.
         past = slots - (keys % np.uint64(whole_runs + 1)).astype(np.int64) * run
-        number, within = np.divmod(np.where(past >= short, slots - short, slots), run)
+        number, within = _divide(np.where(past >= short, slots - short, slots), run)
         whole = permute(np.minimum(number, whole_runs - 1), whole_runs, keys) * run + within
         return np.where((past >= 0) & (past < short), whole_runs * run + past, whole)
 

@@ -83,6 +83,7 @@ class Planner:
     def __init__(self, order: Order, targets: Mapping[int, Target]) -> None:
         self._stream, self._targets = order.stream, targets
         self._alone = order.topology.world_size <= order.topology.ranks_per_node
+        self._by_piece = not _has_room_for_runs(order, targets)
         self._wanted_lead = lead_for(order, targets)
         batches = -(-self._wanted_lead // (_HINTS_IN_A_LEAD * order.batch_size))
         self._future = _in_groups(order.epochs(order.start), batches)
@@ -128,6 +129,9 @@ class Planner:
         for stretch in self._stream.tracks[number].stretches:
             if stretch.shuffling and (chosen := (passes >= stretch.first_pass) & (indices < stretch.size)).any():
                 starts[chosen], stops[chosen] = self._stream.runs_around(number, stretch.first_pass, indices[chosen])
+                if self._by_piece and stretch.shuffling.pieces > 1 and not stretch.shuffling.is_all_open(stretch.size):
+                    runs = indices[chosen], starts[chosen], stops[chosen]
+                    starts[chosen], stops[chosen] = stretch.shuffling.pieces_around(*runs)
                 if self._alone and (size := samples_in_a_request(stretch.size, stretch.shuffling, target.sample_bytes)):
                     starts[chosen] -= starts[chosen] % size
                     stops[chosen] = np.minimum(stops[chosen] + -stops[chosen] % size, stretch.size)
@@ -153,6 +157,20 @@ def lead_for(order: Order, targets: Mapping[int, Target]) -> int:
     limits = _MOST_SAMPLES_AHEAD, _MOST_BATCHES_AHEAD * batch_size, int(_MOST_BYTES_AHEAD // largest)
     lead = min(max(leads, default=1), order.epoch_size // ranks, *limits)
     return max(lead, batch_size)
+
+
+def _has_room_for_runs(order: Order, targets: Mapping[int, Target]) -> bool:
+    """Whether the cache holds all the runs that strands have begun, twice over. If not, each piece is a request."""
+    needed, limits = 0.0, []
+    for number, target in targets.items():
+        _, _, size, shuffling = order.stream.tracks[number].stretches[-1]
+        if shuffling:
+            runs = shuffling.lanes * shuffling.window * shuffling.pieces
+            needed += min(2 * runs * shuffling.run, size) * target.sample_bytes
+            if shuffling.pieces > 1 and target.reader.cache:
+                limits.append(target.reader.cache.space.limit)
+    nodes = max(1, order.topology.world_size // order.topology.ranks_per_node)
+    return all(needed / nodes <= limit for limit in limits)
 
 
 def is_first_batch_small(order: Order, targets: Mapping[int, Target]) -> bool:
