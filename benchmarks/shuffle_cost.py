@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -38,9 +37,9 @@ def downloaded(meter: Meter, cache_dir: Path, shuffle: Shuffle, nodes: int, **op
 
 
 def rate(dataset: StreamingDataset, clock=time.perf_counter) -> float:
-    """Thousands of samples a second, over half an epoch."""
+    """Thousands of samples a second, over an epoch."""
     began, loader = clock(), StreamingDataLoader(dataset, BATCH)
-    return sum(map(len, islice(loader, len(loader) // 2))) / (clock() - began) / 1000
+    return sum(map(len, loader)) / (clock() - began) / 1000
 
 
 def measure(size: int, stack: ExitStack) -> None:

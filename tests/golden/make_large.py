@@ -84,6 +84,7 @@ def main(folder, data):
     for name, loader in loaders(data, shuffle).items():
         first = take(loader, 2)
         state = loader.state_dict()
+        loader.load_state_dict(state)  # Or the next pass would be a new epoch.
         expected["loaders"][name] = {"first": first, "state": state, "next": now_and_in_later_passes(loader)}
     fit(data, 2)[0].save_checkpoint(folder / "trainer.ckpt")
     expected["trainer"] = fit(data, 4)[1]

@@ -20,7 +20,7 @@ from tests.topology.ranks import output_of, started
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::headrace.errors.HeadraceWarning")
 
 
-@pytest.fixture(params=["v1"])
+@pytest.fixture(params=["v1", "v2"])
 def folder(request):
     return Path(__file__).parent / request.param
 

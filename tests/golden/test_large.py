@@ -16,7 +16,7 @@ from tests.golden.make_large import data_module, fit, loaders, now_and_in_later_
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::headrace.errors.HeadraceWarning")
 HERE = Path(__file__).parent
-MAX_BLOCKS = {"v1-large": 256}
+MAX_BLOCKS = {"v1-large": 256, "v2-large": 8}
 
 
 @pytest.fixture(scope="module")

@@ -28,8 +28,9 @@ def hash_key(*words: int) -> int:
 def hash_each(key: int | Words, words: int | Ints) -> Words:
     """`hash_key(..., word)` for every word, where `key` is `hash_key(...)`. One of the two must be an array."""
     keys: Words = (np.asarray(words).astype(np.uint64) ^ np.asarray(key, np.uint64)) + np.uint64(GOLDEN)
-    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(FIRST_MULTIPLIER)
-    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(SECOND_MULTIPLIER)
+    for bits, multiplier in ((30, FIRST_MULTIPLIER), (27, SECOND_MULTIPLIER)):
+        keys ^= keys >> np.uint64(bits)
+        keys *= np.uint64(multiplier)
     return keys ^ keys >> np.uint64(31)
 
 
