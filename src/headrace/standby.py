@@ -53,7 +53,7 @@ def _standby(package: str) -> Any:
     if "headrace.datasets" in sys.modules:  # LightningCLI saves its config before any hook of ours runs.
         trainer = import_module("headrace.compat.lightning").trainer_being_made()
         if trainer is not None:
-            import_module("headrace.lightning.redaction").redact_saved_config(trainer)
+            import_module("headrace.lightning.redaction").prepare_trainer(trainer)
     return _standby_class(package)()
 
 

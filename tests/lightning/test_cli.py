@@ -224,3 +224,10 @@ def test_a_models_dataset_in_a_config_leaves_no_secret(s3_folder, tmp_path):
     texts = saved_text(tmp_path / "lightning_logs")
     assert texts.keys() == {"config.yaml", "hparams.yaml", "checkpoint"}
     assert all(SECRET not in text and url in text and "b?c=d" in text for text in texts.values())
+
+
+def test_a_trainer_that_has_run_no_hook_saves_no_secret(tmp_path):
+    trainer = quiet_trainer()  # As the one that has only spawned the ranks.
+    trainer.strategy.connect(Holder(storage_options={"token": SECRET}))
+    trainer.save_checkpoint("last.ckpt")
+    assert torch.load("last.ckpt")["hyper_parameters"]["storage_options"] == {}

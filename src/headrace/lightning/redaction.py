@@ -26,6 +26,12 @@ def as_hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: named(each) for name, each in redacted(arguments, every_query=True).items()}
 
 
+def prepare_trainer(trainer: Trainer) -> None:
+    """While it is being made. A process that only spawns the ranks runs no hook, and may yet save a checkpoint."""
+    redact_saved_config(trainer)
+    lightning.edit_checkpoints(trainer, _dump_redacted)
+
+
 def redact_saved_config(trainer: Trainer) -> None:
     """`LightningCLI` saves its whole config through a callback. The Trainer's own settings are left as they are."""
     for callback in trainer.callbacks:

@@ -4,6 +4,7 @@ import copy
 import re
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 _OPTIONS = ("storage_options", "session_options")
@@ -34,9 +35,13 @@ def redacted(value: Any, name: Any = None, *, every_query: bool = False) -> Any:
             vars(value).update(attributes)
         return value
     if isinstance(value, Mapping):
-        items = [(key, each) for key, each in value.items() if name not in _OPTIONS or key in _HARMLESS_OPTIONS]
-        kept = {key: redacted(each, key, every_query=every_query) for key, each in items}
-        return value if len(kept) == len(value) and all(kept[key] is each for key, each in items) else kept
+        items = {}
+        for key in value:
+            with suppress(Exception):  # A config may have values that are yet to be given.
+                items[key] = value[key]
+        keys = [key for key in items if name not in _OPTIONS or key in _HARMLESS_OPTIONS]
+        kept = {key: redacted(items[key], key, every_query=every_query) for key in keys}
+        return value if len(kept) == len(items) and all(kept[key] is items[key] for key in keys) else kept
     if type(value) in (list, tuple):
         parts = [redacted(each, name, every_query=every_query) for each in value]
         return value if all(new is old for new, old in zip(parts, value, strict=True)) else type(value)(parts)
