@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from headrace.lightning import DataMonitor, StreamingDataModule
     from headrace.lightning.vertex import VertexAIEnvironment
     from headrace.loading.loader import StreamingDataLoader
-    from headrace.loading.making.collation import PadCollate
+    from headrace.loading.making.padding import PadCollate
     from headrace.loading.sampler import StreamingSampler
     from headrace.order.shuffle import Shuffle
     from headrace.prepare.inputs.files import list_files
@@ -30,7 +30,7 @@ _HOMES = {
     "CombinedStreamingDataset": "datasets.mixtures",
     "DataMonitor": "lightning",
     "HeadraceError": "errors",
-    "PadCollate": "loading.making.collation",
+    "PadCollate": "loading.making.padding",
     "ParallelStreamingDataset": "datasets.mixtures",
     "Shuffle": "order.shuffle",
     "StreamingDataLoader": "loading.loader",

@@ -32,6 +32,11 @@ def replace_tensor_stacking(stack: Callable[[list[torch.Tensor]], torch.Tensor])
         collate.default_collate_fn_map[torch.Tensor] = replacement
 
 
+def has_own_collation(container: Any) -> bool:
+    """Whether the program has told `default_collate` how to batch this type."""
+    return isinstance(container, tuple(collate.default_collate_fn_map))
+
+
 def pinned(batch: Any) -> Any:
     """The batch with its tensors in pinned memory. A type of the user's takes part through its `pin_memory()`."""
     return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]

@@ -1,6 +1,7 @@
 """Makes batches from tickets. It keeps no position, so any process can make any batch."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from headrace.datasets.sources import Catalog
 from headrace.datasets.transforms import Transform, apply, as_functions
 from headrace.errors import HeadraceError
 from headrace.loading.making.collation import Allocate, batches_from_stack, collate, collating_into, with_mask
+from headrace.loading.making.fields import Field
+from headrace.loading.making.padding import PadCollate, padded_batch
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Ticket
 from headrace.order.streams import Draws, Stream
@@ -107,7 +110,7 @@ class BatchMaker:
         stack, draws = self._stacked(request), request.draws
         if stack is not None:
             # A worker's slot gives each batch memory of its own.
-            batches = batches_from_stack(stack, rows, copies=len(rows) > 1 and not allocate)
+            batches = batches_from_stack(stack, rows, self._field(draws), copies=len(rows) > 1 and not allocate)
         else:
             batches, draws = [], draws.copy()  # It will tell which samples were replaced.
             for each, (_, step, part) in zip(rows, request.labels, strict=True):
@@ -128,9 +131,14 @@ class BatchMaker:
         self._stacking_credit += -1 if stack is None else 1
         return stack
 
+    def _field(self, draws: Draws) -> Field:
+        return Field(partial(self._samples.name, draws))
+
     def _collated(self, samples: list[Any], draws: Draws, step: int, part: int) -> Any:
         if self._collate_fn is None:
-            return collate(samples)
+            return collate(samples, self._field(draws))
+        if type(self._collate_fn) is PadCollate and isinstance(samples, list):
+            return padded_batch(self._collate_fn, samples, self._field(draws))
         key = hash_key(_COLLATE_SEEDS, self._seed, step, part)
         with self._collate_generators.seeded(key), self._samples.scope(draws, [key], step):
             return self._collate_fn(samples)
