@@ -18,6 +18,7 @@ TESTED_TORCH = "torch==2.13.0"
 # Peers write the tests' data. The examples that they ship need gigabytes of other packages, which are left out.
 LITDATA = ("litdata==0.2.78", "obstore", "tifffile", "zstd")
 MOSAIC = ("mosaicml-streaming==0.13.0", "catalogue", "python-snappy")
+VISION = ("torch==2.14.1", "torchvision==0.29.1", "albumentations>=2.0,<2.1")
 OLDEST_PYTHON = "3.10"
 TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "psutil>=5.9")
 # Importing torch_xla, or making any Trainer beside it, would otherwise ask a cloud's metadata server.
@@ -112,6 +113,15 @@ def mds(session):
     pip = str(development(session) / "pip")
     session.run(pip, "install", "--quiet", "--no-deps", "--upgrade", "--target", folder, *MOSAIC)
     run_tests(session, "tests/formats/test_mds.py", PYTHONPATH=folder)
+
+
+@nox.session(python=False)
+def vision(session):
+    """Augmentations through the real albumentations and torchvision, which needs a torch of its own."""
+    # Compiling all of torch takes longer than these tests do.
+    tools = environment(session, "vision", ("--no-compile", *VISION, "-e", ".[images]", *TEST_TOOLS))
+    variables = KEEP_BYTECODE | {"NO_ALBUMENTATIONS_UPDATE": "1"}
+    session.run(str(tools / "pytest"), *(session.posargs or ["tests/vision"]), env=variables)
 
 
 @nox.session(python=False)

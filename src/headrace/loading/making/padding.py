@@ -12,7 +12,7 @@ from headrace.arguments import optional_number, whole_number
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import ListCell
 from headrace.loading.making.collation import collate, new_batch
-from headrace.loading.making.fields import Field, array_of, widened
+from headrace.loading.making.fields import WHOLE_SAMPLE, Field, array_of, widened
 
 _IGNORED_LABEL = -100
 _MOST_AXES = 64
@@ -57,12 +57,12 @@ class PadCollate:
             raise HeadraceError(f"lengths must be True or False, but is {brief(self.lengths)}.")
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return padded_batch(self, samples, Field())
+        return padded_batch(self, samples, WHOLE_SAMPLE)
 
 
 def padded_batch(options: PadCollate, samples: Sequence[Any], field: Field) -> Any:
     sequences: list[_Sequences] = []
-    build = _plan(options, samples, field, sequences)
+    build = _plan(options, samples, field, None, sequences)
     for name in ("pad_values", "max_length", "axis"):
         given = getattr(options, name)
         if isinstance(given, Mapping) and not set(given) <= _keys_in(samples[0]):
@@ -80,9 +80,8 @@ def padded_batch(options: PadCollate, samples: Sequence[Any], field: Field) -> A
 class _Sequences:
     """One field's sequence in each sample."""
 
-    def __init__(self, options: PadCollate, values: Sequence[Any], field: Field) -> None:
+    def __init__(self, options: PadCollate, values: Sequence[Any], field: Field, key: Any) -> None:
         self._options, self.field = options, field
-        key = next((each for each in reversed(field.keys) if isinstance(each, str)), None)
         tensors = [_as_tensor(value, field, row) for row, value in enumerate(values)]
         if len({each.dtype for each in tensors}) > 1:
             tensors = list(map(torch.from_numpy, widened(tensors, field)))
@@ -103,12 +102,10 @@ class _Sequences:
             fix = f"PadCollate pads axis {axis} only. Choose another with axis=, or give it one size in a transform."
             field.check_same(RuntimeError, "shape", others, fix)
         self._tensors, self.lengths = tensors, [each.shape[axis] for each in tensors]
-        by_field = (
-            each for each in (options.pad_values, options.max_length, options.axis) if isinstance(each, Mapping)
-        )
+        by_field = options.pad_values, options.max_length, options.axis
         self.is_padded = (
             len(set(self.lengths)) > 1
-            or any(key in each for each in by_field)
+            or any(isinstance(each, Mapping) and key in each for each in by_field)
             or (first.ndim == 1 and not isinstance(options.pad_values, Mapping))
         )
 
@@ -136,19 +133,23 @@ class _Sequences:
         return lengths.clamp(max=self._limit) if self._limit and self.is_padded else lengths
 
 
-def _plan(options: PadCollate, values: Sequence[Any], field: Field, found: list[_Sequences]) -> Callable[[], Any]:
-    """Adds the sequences in these values to `found`, and gives a function that makes their batch."""
+def _plan(options: PadCollate, values: Sequence[Any], field: Field, key: Any, found: list[_Sequences]) -> Callable[[], Any]:
+    """Adds the sequences in these values to `found`, and gives a function that makes their batch.
+
+    `key` is that of the nearest dict around them.
+    """
     first = values[0]
     if all(isinstance(each, Mapping) for each in values):
-        parts = {key: _plan(options, each, field.child(key), found) for key, each in field.columns(values).items()}
+        columns = field.columns(values).items()
+        parts = {name: _plan(options, each, field.child(name), name, found) for name, each in columns}
         return partial(_build_dict, parts, lengths=options.lengths)
     if ListCell in map(type, values):
         return partial(list, values)
     if all(map(_is_sequence, values)):
-        found.append(_Sequences(options, values, field))
+        found.append(_Sequences(options, values, field, key))
         return found[-1]
     if isinstance(first, tuple | list) and all(type(v) is type(first) and len(v) == len(first) for v in values):
-        items = [_plan(options, each, field.child(n), found) for n, each in enumerate(zip(*values, strict=True))]
+        items = [_plan(options, each, field.child(n), key, found) for n, each in enumerate(zip(*values, strict=True))]
         return lambda: [build() for build in items]
     return partial(collate, values, field)
 
@@ -187,7 +188,7 @@ def _values(option: Any) -> list[Any]:
     return list(option.values()) if isinstance(option, Mapping) else [option]
 
 
-def _for_field(option: Any, key: str | None) -> Any:
+def _for_field(option: Any, key: Any) -> Any:
     return option.get(key) if isinstance(option, Mapping) else option
 
 
