@@ -31,7 +31,7 @@ def find_generators(owners: Sequence[Any]) -> list[tuple[str, Any]]:
     """Each generator but the global ones, with the names that lead to it. Those are the same in every process."""
     found = []
     seen = {id(each): each for each in _global_generators()}
-    queue = deque([(owners, "", "")])
+    queue: deque[tuple[Any, str, str]] = deque([(owners, "", "")])
     while queue and len(seen) < _MOST_OBJECTS:
         value, path, home = queue.popleft()
         if _is_generator(value) and type(value) is not np.random.Generator:
@@ -50,7 +50,8 @@ def find_generators(owners: Sequence[Any]) -> list[tuple[str, Any]]:
 
 def _global_generators() -> list[Any]:
     methods: list[Any] = [random.random, np.random.rand]
-    return [torch.default_generator, np.random.get_bit_generator(), *(each.__self__ for each in methods)]
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return [torch.default_generator, bits, *(each.__self__ for each in methods)]
 
 
 def _is_generator(value: Any) -> bool:
@@ -99,8 +100,8 @@ def _parts(value: Any, home: str) -> Named:
         if issubclass(kind, dict):
             yield from list(islice(dict.items(value), _MOST_ITEMS))
         elif issubclass(kind, _SEQUENCES):
-            base: Any = next(each for each in _SEQUENCES if issubclass(kind, each))
-            items = list(islice(base.__iter__(value), _MOST_ITEMS))
+            builtin: Any = next(each for each in _SEQUENCES if issubclass(kind, each))
+            items = list(islice(builtin.__iter__(value), _MOST_ITEMS))
             yield from () if _PLAIN.issuperset(map(type, items)) else enumerate(items)
         else:  # Slots, a method's object, a partial's arguments, a closure's value.
             yield from enumerate(gc.get_referents(value)[:_MOST_ITEMS])

@@ -117,7 +117,7 @@ def _seed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.PCG64):  # NumPy's default. Making a new one takes five times as long.
         digest = xxhash.xxh3_128_intdigest(b"", seed)
-        state = {"state": digest, "inc": seed << 1 | 1}
+        state: Any = {"state": digest, "inc": seed << 1 | 1}
         generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(seed).state

@@ -43,7 +43,8 @@ def collate(samples: Sequence[Any], field: Field = WHOLE_SAMPLE) -> Any:
         return samples  # Lists of lists are arrays in the rows where they are regular.
     form, *others = set(map(_form_of, kinds))
     if others:
-        names = [type(first if _form_of(type(each)) == _form_of(type(first)) else each).__name__ for each in samples]
+        forms = list(map(_form_of, map(type, samples)))
+        names = [type(first if own == forms[0] else each).__name__ for own, each in zip(forms, samples, strict=True)]
         field.check_same(TypeError, "type", names, EVEN_OUT)
     # A whole sample of None comes from a transform that returns nothing.
     if form == "kept" and (field.keys or type(None) not in kinds):
@@ -68,7 +69,7 @@ def collate(samples: Sequence[Any], field: Field = WHOLE_SAMPLE) -> Any:
 
 
 @cache
-def _form_of(kind: type) -> str:
+def _form_of(kind: Any) -> str:
     return next(form for form, kinds in _FORMS.items() if issubclass(kind, kinds))
 
 

@@ -133,7 +133,9 @@ class _Sequences:
         return lengths.clamp(max=self._limit) if self._limit and self.is_padded else lengths
 
 
-def _plan(options: PadCollate, values: Sequence[Any], field: Field, key: Any, found: list[_Sequences]) -> Callable[[], Any]:
+def _plan(
+    options: PadCollate, values: Sequence[Any], field: Field, key: Any, found: list[_Sequences]
+) -> Callable[[], Any]:
     """Adds the sequences in these values to `found`, and gives a function that makes their batch.
 
     `key` is that of the nearest dict around them.
