@@ -50,6 +50,8 @@ class Field(NamedTuple):
                 return {key: [each[key] for each in samples] for key in first}
             except KeyError:
                 pass
+        samples = _with_same_masks(samples)
+        first = samples[0]
         for place, other in enumerate(samples):
             for key in (key for key in (*first, *other) if (key in first) != (key in other)):
                 has, lacks = map(self.name_sample, (0, place) if key in first else (place, 0))
@@ -62,6 +64,14 @@ class Field(NamedTuple):
 
 
 WHOLE_SAMPLE = Field()
+
+
+def _with_same_masks(samples: Sequence[Any]) -> Sequence[Any]:
+    """A table that has no null in a column has no mask for it, and may be mixed with one that has."""
+    if set(map(type, samples)) != {dict}:
+        return samples
+    masks = {key for each in samples for key in each if type(each[key]) is bool and str(key).endswith("_mask")}
+    return [each | {mask: each.get(mask, True) for mask in sorted(masks) if mask[:-5] in each} for each in samples]
 
 
 def array_of(numbers: Sequence[Any], field: Field) -> NDArray[Any]:

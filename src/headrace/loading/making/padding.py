@@ -146,6 +146,11 @@ def _plan(
         parts = {name: _plan(options, each, field.child(name), name, found) for name, each in columns}
         return partial(_build_dict, parts, lengths=options.lengths)
     if ListCell in map(type, values):
+        if _has_numbers(list(values)):
+            raise HeadraceError(
+                f"{field} can't be padded: its column has nulls inside lists, or lists of uneven lists. "
+                "Make each an array in a transform, or leave it out with columns=."
+            )
         return partial(list, values)
     if all(map(_is_sequence, values)):
         found.append(_Sequences(options, values, field, key))
@@ -197,6 +202,10 @@ def _for_field(option: Any, key: Any) -> Any:
 def _holds(dtype: torch.dtype, value: float) -> bool:
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= value <= high and value == int(value)
+
+
+def _has_numbers(value: Any) -> bool:
+    return any(map(_has_numbers, value)) if isinstance(value, list) else isinstance(value, int | np.ndarray)
 
 
 def _is_sequence(value: Any) -> bool:
