@@ -167,7 +167,7 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         if "transform" in attributes:
             transform = attributes["transform"]
         elif not given and hasattr(type(self), "transform"):
-            transform = self.transform
+            transform = self.transform  # type: ignore[attr-defined]
         elif isinstance(self._headrace_given.get("transform"), list | dict):
             transform = self._headrace_given["transform"]  # It may have been changed in place.
         else:
@@ -176,7 +176,7 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         latest = attributes.get("_headrace_latest")
         if latest is None or (latest[0] is not parts and latest[0] != parts):
             latest = attributes["_headrace_latest"] = parts, as_functions("transform", transform)
-        return latest[1]  # type: ignore[no-any-return]
+        return latest[1]
 
     def _headrace_to_store(self) -> tuple[dict[str, Any], Mapping[str, Any]] | None:
         if not self._headrace_given:  # It came from a checkpoint of release 0.1, and has dropped its secrets.

@@ -206,6 +206,11 @@ class StoredSource(Source):
         return {name: each for name, each in names.items() if self.columns is None or name in self.columns}
 
     @cached_property
+    def stored_count(self) -> int:
+        """The samples before any view."""
+        return len(self.reader)
+
+    @cached_property
     def unit_edges(self) -> Ints | None:
         return None if self.reader.unit_edges is None else self.view.unit_edges(self.reader.unit_edges)
 

@@ -140,12 +140,12 @@ class StreamingDataset(CatalogDataset):
 
     def __len__(self) -> int:
         source = self._headrace_source
-        return len(source.reader) if source.view.description else source.count
+        return source.stored_count if source.view.description else source.count
 
     def __getitem__(self, index: Any) -> Any:
         source = self._headrace_source
         is_whole = self._headrace_indexes_itself  # Then the view has been applied already.
-        count = len(source.reader) if is_whole and source.view.description else source.count
+        count = source.stored_count if is_whole else source.count
         if isinstance(index, slice):
             return [StreamingDataset.__getitem__(self, each) for each in range(count)[index]]
         place = _checked_index(index, count, source)
