@@ -32,6 +32,15 @@ def replace_tensor_stacking(stack: Callable[[list[torch.Tensor]], torch.Tensor])
         collate.default_collate_fn_map[torch.Tensor] = replacement
 
 
+def stacks_arrays_as_usual() -> bool:
+    """False if the program has told `default_collate` another way to batch arrays or tensors."""
+    functions = collate.default_collate_fn_map
+    return all(
+        getattr(functions.get(kind), "__module__", None) in (collate.__name__, __name__)
+        for kind in (np.ndarray, torch.Tensor)
+    )
+
+
 def has_own_collation(container: Any) -> bool:
     """Whether the program has told `default_collate` how to batch this type."""
     return isinstance(container, tuple(collate.default_collate_fn_map))

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from headrace.compat.torch import has_own_collation
+from headrace.compat.torch import has_own_collation, stacks_arrays_as_usual
 from headrace.datasets.stacks import LooseRows
 from headrace.errors import HeadraceError
 from headrace.formats.reader import ListCell, Unstacked
@@ -33,6 +33,7 @@ _FORMS: dict[str, Any] = {
     "numbers": (int, float, np.generic, np.ndarray, torch.Tensor),
     "other": object,
 }
+_SMALL_ARRAY_BYTES = 1 << 16
 _PAD_IT = "Pad it with collate_fn=headrace.PadCollate(), or give it one size in a transform."
 
 
@@ -109,8 +110,18 @@ def _collate_numbers(samples: Sequence[Any], kinds: set[type], field: Field) -> 
     have_dtypes = not any(issubclass(kind, int | float) for kind in kinds)
     if not have_dtypes or len(set(map(attrgetter("dtype"), samples))) > 1:
         samples = widened(samples, field)
+    elif kinds == {np.ndarray} and _are_small_and_alike(samples) and stacks_arrays_as_usual():
+        # torch would first make each a tensor, which takes longer than copying it.
+        batch = new_batch(torch.from_numpy(np.empty(0, first.dtype)), (len(samples), *first.shape))
+        batch.numpy()[...] = samples
+        return batch
     is_time = not isinstance(samples[0], torch.Tensor) and samples[0].dtype.kind in "mM"
     return np.stack(samples) if is_time else default_collate(list(samples))
+
+
+def _are_small_and_alike(arrays: Sequence[Any]) -> bool:
+    shapes = set(map(attrgetter("shape"), arrays))
+    return len(shapes) == 1 and arrays[0].dtype.kind in "biuf" and 0 < arrays[0].nbytes <= _SMALL_ARRAY_BYTES
 
 
 class _Destination(threading.local):
@@ -160,6 +171,8 @@ def batches_from_stack(
         return (torch.from_numpy(stack.joined(each)) for each in rows)
     if isinstance(stack, Unstacked):
         values = tuple(stack.values) if in_sequence else stack.values
+        if set(map(type, values)) == {str}:
+            return (values[each] for each in rows)
         return iter([collate(values[each], field.starting_at(each.start)) for each in rows])
     is_dict = isinstance(stack, dict)
     fields = [
