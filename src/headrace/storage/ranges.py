@@ -214,7 +214,10 @@ class RangeReader(Generic[AnyBlob]):
         """
         if not self._files:
             return gather(addresses, sizes)
-        marked = np.array([number for number in set(blobs.tolist()) if number in self._files], np.int64)
+        touched = np.zeros(self._count, bool)
+        touched[blobs] = True
+        (marked,) = touched.nonzero()
+        marked = marked[self._mark_addresses[marked].nonzero()]
         try:
             content = gather(
                 np.concatenate([addresses, self._mark_addresses[marked]]), np.concatenate([sizes, np.ones_like(marked)])
