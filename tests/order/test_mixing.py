@@ -41,3 +41,11 @@ def test_counts_are_those_found_by_counting(shares, key, stop):
             assert count == counted[source, lane]
             counted[source, lane] += 1
     assert (mixer.counts(stop) == counted).all()
+
+
+@given(weights, st.integers(0, 99), st.sampled_from([1, 7, 997]))
+def test_a_rank_counts_the_draws_of_all_lanes_however_few_positions_it_has(shares, key, ranks):
+    mixer, positions = Mixer(whole_weights(shares), key), np.arange(5, 6000, ranks)
+    sources = sources_at(mixer, np.arange(6000))
+    counts = mixer.counts_over_all_lanes(positions, [part[:2] for part in mixer.draw(positions)])
+    assert counts.tolist() == [np.count_nonzero(sources[:each] == sources[each]) for each in positions]

@@ -142,3 +142,20 @@ def test_nodes_want_different_runs(world_size, batch):
 def test_bad_settings_are_named(options):
     with pytest.raises(HeadraceError, match=next(iter(options))):
         Shuffle(**options)
+
+
+@given(
+    st.integers(0, 1 << 50),
+    st.integers(1, 40) | st.sampled_from([512, 2048, 3000]),
+    st.sampled_from([1, 2, 3, 8]),
+    st.integers(1, 48),
+    st.integers(0, 10**6),
+)
+def test_a_rank_is_dealt_what_sorting_the_whole_step_would_give_it(first, nodes, per_node, batch, rank):
+    size, rank = nodes * per_node * batch, rank % (nodes * per_node)
+    steps = first + np.arange(2 * size).reshape(2, size)
+    reversed_bits = sum((steps >> bit & 1) << 15 - bit for bit in range(16)) * (nodes > 1)
+    by_lane = np.take_along_axis(steps, reversed_bits.argsort(kind="stable"), 1)
+    expected = np.sort(by_lane.reshape(2, nodes, batch, per_node)[:, rank // per_node, :, rank % per_node])
+    dealt = deal(first, 2, size, Ranks(rank, nodes * per_node, per_node), shuffled=True)
+    assert dealt.tolist() == expected.ravel().tolist()

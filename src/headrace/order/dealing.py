@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.order import Ints
+from headrace.order.integers import divide
 
-_REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint16)
+_LANE_BITS = 16
+_REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)])
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,33 @@ def deal(first: int, steps: int, step_size: int, topology: Ranks, *, shuffled: b
     ranks of a node share its lanes, as they share its cache.
     """
     rank, world_size, per_node = topology.rank, topology.world_size, topology.ranks_per_node
-    positions = np.arange(first, first + steps * step_size).reshape(steps, step_size)
+    starts, share = first + step_size * np.arange(steps)[:, None], step_size // world_size
     if not shuffled:
-        return positions.reshape(steps, world_size, -1)[:, rank].ravel()
+        return (starts + rank * share + np.arange(share)).ravel()
     if world_size % per_node:
         per_node = 1
-    if world_size > per_node:
-        # Sorted by reversed bits, neighbours share a lane whichever power of two the count of lanes is.
-        reversed_bits = _REVERSED_BYTES[positions & 255] << 8 | _REVERSED_BYTES[positions >> 8 & 255]
-        by_lane = positions[:, :1] + reversed_bits.argsort(axis=1, kind="stable")
-        positions = by_lane.reshape(steps, world_size // per_node, -1)[:, rank // per_node]
-    return np.sort(positions[:, rank % per_node :: per_node], axis=1).ravel()
+    places = rank // per_node * per_node * share + rank % per_node + per_node * np.arange(share)
+    if world_size == per_node:
+        return (starts + places).ravel()
+    return np.sort(_by_lane(starts, step_size, places), axis=1).ravel()
+
+
+def _by_lane(starts: Ints, size: int, places: Ints) -> Ints:
+    """What is at these places once `size` positions from each start are sorted by their low bits, reversed.
+
+    Neighbours then share a lane, whichever power of two the count of lanes is. It goes a bit at a time and sorts
+    nothing, so that its cost does not grow with the ranks.
+    """
+    even_bits = min((size & -size).bit_length() - 1, _LANE_BITS)  # These halve a step exactly.
+    groups, places = divide(places, size >> even_bits)
+    low_bits = (_REVERSED_BYTES[groups & 255] << 8 | _REVERSED_BYTES[groups >> 8]) >> (_LANE_BITS - even_bits)
+    found = starts + ((low_bits - starts) & ((1 << even_bits) - 1))
+    # Each place now chooses among `counts` positions, which begin at `found` and are 2**bit apart.
+    counts: int | Ints = size >> even_bits
+    for bit in range(even_bits, min((size - 1).bit_length(), _LANE_BITS)):
+        first_is_one = found >> bit & 1
+        zeros = (counts + 1 - first_is_one) >> 1
+        is_one = places >= zeros
+        found += (is_one ^ first_is_one) << bit
+        places, counts = places - zeros * is_one, np.where(is_one, counts - zeros, zeros)
+    return found + (places << _LANE_BITS)

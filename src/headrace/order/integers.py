@@ -27,11 +27,19 @@ def hash_key(*words: int) -> int:
 
 def hash_each(key: int | Words, words: int | Ints) -> Words:
     """`hash_key(..., word)` for every word, where `key` is `hash_key(...)`. One of the two must be an array."""
-    keys: Words = (np.asarray(words).astype(np.uint64) ^ np.asarray(key, np.uint64)) + np.uint64(GOLDEN)
+    keys: Words = np.asarray(words).astype(np.uint64) ^ np.asarray(key, np.uint64)
+    keys += np.uint64(GOLDEN)
     for bits, multiplier in ((30, FIRST_MULTIPLIER), (27, SECOND_MULTIPLIER)):
         keys ^= keys >> np.uint64(bits)
         keys *= np.uint64(multiplier)
-    return keys ^ keys >> np.uint64(31)
+    keys ^= keys >> np.uint64(31)
+    return keys
+
+
+def divide(values: Ints, by: int) -> tuple[Ints, Ints]:
+    """As `np.divmod`, which is several times slower."""
+    quotients = values // by
+    return quotients, values - quotients * by
 
 
 def scale(values: Ints, times: int | Ints, over: int | Ints, plus: int | Ints = 0) -> Ints:

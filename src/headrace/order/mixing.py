@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from headrace.order import Ints
-from headrace.order.integers import hash_key, scale
+from headrace.order.integers import divide, hash_key, scale
 
 MIX_LANES = 256
 
@@ -38,11 +38,11 @@ class Mixer:
         self._first_lane = key % MIX_LANES
 
     def lanes(self, positions: Ints) -> Ints:
-        return (positions + self._first_lane) % MIX_LANES
+        return (positions + self._first_lane) & (MIX_LANES - 1)
 
     def draw(self, positions: Ints) -> Iterator[tuple[int, Ints, Ints]]:
         """Each source that is drawn, its places in `positions`, and how often each one's lane has drawn it before."""
-        draws, lanes = np.divmod(positions, MIX_LANES)
+        draws, lanes = divide(positions, MIX_LANES)
         forks = [(0, len(self._weights), 0, np.arange(len(positions)), draws)]
         while forks:
             first, stop, depth, places, draws = forks.pop()
@@ -69,11 +69,33 @@ class Mixer:
 
         return np.roll(descend(0, len(self._weights), 0, draws_by_lane(position)), self._first_lane, axis=1)
 
+    def counts_over_all_lanes(self, positions: Ints, drawn: Sequence[tuple[int, Ints]]) -> Ints:
+        """For these sources and their places: how often each position's source was drawn before it, in any lane."""
+        counts = np.empty_like(positions)
+        if not drawn:
+            return counts
+        start, span = int(positions.min()), int(np.ptp(positions)) + 1
+        if span <= MIX_LANES * sum(len(places) for _, places in drawn) // 4:
+            before, counts = self.counts(start).sum(axis=1), np.empty(span, np.int64)
+            for number, places, _ in self.draw(start + np.arange(span)):
+                counts[places] = before[number] + np.arange(len(places))
+            return counts[positions - start]
+        # One of many ranks has few of the positions in its span, so each adds up the lanes for itself.
+        for number, places in drawn:
+            for part in np.array_split(places, len(places) // MIX_LANES + 1):
+                first, stop, depth, draws = 0, len(self._weights), 0, draws_by_lane(positions[part, None])
+                while stop - first > 1:
+                    middle, lefts = (first + stop) // 2, self._lefts(first, stop, depth, np.arange(MIX_LANES), draws)
+                    first, stop, draws = (first, middle, lefts) if number < middle else (middle, stop, draws - lefts)
+                    depth += 1
+                counts[part] = draws.sum(axis=1)
+        return counts
+
     def _lefts(self, first: int, stop: int, depth: int, lanes: Ints, draws: Ints) -> Ints:
         """How many of a lane's first `draws` at this fork go to the left half of the sources."""
         total, left = sum(self._weights[first:stop]), sum(self._weights[first : (first + stop) // 2])
         turn = hash_key(self._key, first, stop) % MIX_LANES
-        phases = (lanes * pow(_PHASE_STRIDE, depth + 1, MIX_LANES) + turn) % MIX_LANES
+        phases = (lanes * pow(_PHASE_STRIDE, depth + 1, MIX_LANES) + turn) & (MIX_LANES - 1)
         return scale(draws, left, total, (2 * phases + 1) * total // (2 * MIX_LANES))
 
 
@@ -82,6 +104,6 @@ def has_lanes(samples: int) -> bool:
     return samples >= 16 * MIX_LANES
 
 
-def draws_by_lane(position: int) -> Ints:
+def draws_by_lane(position: int | Ints) -> Ints:
     """How many of the positions before this one each lane has."""
     return position // MIX_LANES + (np.arange(MIX_LANES) < position % MIX_LANES).astype(np.int64)

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain, count, cycle, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from headrace.order.dealing import Ranks, deal
 from headrace.order.streams import Draws, Stream
 
 # The order costs far less per position when it is computed for thousands at once.
-_SLAB_POSITIONS = 8192
+_SLAB_POSITIONS = 16384
 _SLAB_POSITIONS_OF_ALL_RANKS = 1 << 18
 
 
@@ -142,7 +143,7 @@ class Schedule:
         """This rank's batches, from a settled position to the end of its epoch."""
         epoch = position.epoch
         # Each source of an endless stream is shuffled on its own, with a fixed cost for each call.
-        shares = self.topology.world_size * (min(len(self.stream.tracks), 8) if self.stream.endless else 1)
+        shares = self.topology.world_size * (min(len(self.stream.tracks), 4) if self.stream.endless else 1)
         while position.epoch == epoch:
             whole, short = self._cut(self.samples_left(position))
             slab = min(_SLAB_POSITIONS * shares, _SLAB_POSITIONS_OF_ALL_RANKS) // self.global_batch
@@ -160,23 +161,25 @@ class Schedule:
         shuffled = self.stream.is_shuffled(epoch)
         positions = deal(self._first(position), steps, self.global_batch, self.topology, shuffled=shuffled)
         draws = self.stream.draws(epoch, positions)
-        for number in range(steps * accumulate):
-            done, part = divmod(number, accumulate)
-            after = None
-            if part == accumulate - 1:
-                moved = (done + 1) * self.global_batch
-                after = end if done == steps - 1 else Position(epoch, offset + moved, step + done + 1, drawn + moved)
-            batch = draws[:, number * size : (number + 1) * size]
-            part += self.topology.rank * accumulate
-            yield Ticket(batch, size, step + done, part, after, after is end and end.epoch != epoch)
+        # Small batches are many, so their tickets are put together without a loop in Python.
+        batches = draws.reshape(3, steps * accumulate, size, *draws.shape[2:]).swapaxes(0, 1)
+        done = np.arange(steps)
+        moved = (done[:-1] + 1) * self.global_batch
+        places = zip(repeat(epoch), (offset + moved).tolist(), count(step + 1), (drawn + moved).tolist(), repeat(0))
+        afters: list[Any] = [None] * len(batches)
+        afters[accumulate - 1 :: accumulate] = [*map(tuple.__new__, repeat(Position), places), end]
+        numbers = (step + done).repeat(accumulate).tolist()
+        parts = cycle(range(self.topology.rank * accumulate, (self.topology.rank + 1) * accumulate))
+        ends = chain(repeat(False, len(batches) - 1), [end.epoch != epoch])
+        return map(tuple.__new__, repeat(Ticket), zip(batches, repeat(size), numbers, parts, afters, ends))
 
     def _short_step(self, position: Position, size: int, end: Position) -> Iterator[Ticket]:
         batches = self._batches_in_step(size)
         parts = batches * self.topology.world_size
-        shares = np.array_split(np.arange(size if self.pad_last else max(size, parts)), parts)
+        least, longer = divmod(size if self.pad_last else max(size, parts), parts)
         for number in range(batches):
             part = self.topology.rank * batches + number
-            places = share = shares[part]
+            places = share = part * least + min(part, longer) + np.arange(least + (part < longer))
             if self.pad_last:
                 places = np.concatenate([share, np.arange(self.batch_size - len(share))])
             draws = self.stream.draws(position.epoch, self._first(position) + places % size)

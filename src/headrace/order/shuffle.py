@@ -27,7 +27,7 @@ import numpy as np
 from headrace.arguments import byte_size, optional_number, whole_number
 from headrace.errors import HeadraceError
 from headrace.order import ORDER_VERSION, Ints
-from headrace.order.integers import Words, hash_each
+from headrace.order.integers import Words, divide, hash_each
 from headrace.order.permutation import permute
 
 MAX_LANES = 1 << 16
@@ -116,7 +116,9 @@ class Shuffler:
         self._unit_orders: dict[int, tuple[Ints, Ints]] = {}
 
     def indices(self, positions: Ints, keys: Words) -> Ints:
-        """The sample at each position, in the pass that has the key beside it."""
+        """The sample at each position, in the pass that has the key beside it. One key may stand for all."""
+        if len(keys) > 1 and (keys == keys[0]).all():
+            keys = keys[:1]
         if self._shuffling.pieces > 1:
             return self._in_strands(positions, keys)
         slots = self._slots(positions, hash_each(keys, 0))
@@ -135,24 +137,24 @@ class Shuffler:
     def _slots(self, positions: Ints, keys: Words) -> Ints:
         """Places in the shuffled runs, laid end to end."""
         run, lanes, runs_in_window, *_ = self._shuffling
-        depth, lane = np.divmod(positions, lanes)
+        depth, lane = divide(positions, lanes)
         lane_start, lane_size = _part(lane, *divmod(self._count, lanes))
         slot, lane_stop = lane_start + depth, lane_start + lane_size
         # Lanes change windows at different times, so that downloads are spread out.
         window = run * runs_in_window
-        edge = slot - (slot + lane % runs_in_window * run) % window
+        edge = slot - divide(slot + lane * run, window)[1]
         start, stop = np.maximum(edge, lane_start), np.minimum(edge + window, lane_stop)
         shuffled: Ints = start + permute(slot - start, stop - start, hash_each(keys, start))
         return shuffled
 
     def _in_strands(self, positions: Ints, keys: Words) -> Ints:
         lanes, strands = self._shuffling.lanes, self._shuffling.window * self._shuffling.pieces
-        depth, lane = _divide(positions, lanes)
+        depth, lane = divide(positions, lanes)
         lane_start, lane_size = _part(lane, *divmod(self._count, lanes))
-        (depth, turn), (share, longer) = _divide(depth, strands), _divide(lane_size, strands)
+        (depth, turn), (share, longer) = divide(depth, strands), divide(lane_size, strands)
         # Each whole round begins at a seeded strand, or the same strands would always meet in a batch.
         first = (hash_each(keys, positions - turn * lanes + 2) >> np.uint64(32)).view(np.int64) * (depth < share)
-        strand_start, strand_size = _part(_divide(turn + first, strands)[1], share, longer)
+        strand_start, strand_size = _part(divide(turn + first, strands)[1], share, longer)
         indices = self._in_even_runs(lane_start + strand_start + depth, hash_each(keys, 1))
         start, stop = self._shuffling.pieces_around(indices, *self.runs_around(indices))
         start, stop = np.maximum(start, indices - depth), np.minimum(stop, indices - depth + strand_size)
@@ -164,15 +166,17 @@ class Shuffler:
         whole_runs, short = divmod(self._count, run)
         # The one short run gets a seeded place, so that the dataset's last samples aren't always last in their lane.
         past = slots - (keys % np.uint64(whole_runs + 1)).astype(np.int64) * run
-        number, within = _divide(np.where(past >= short, slots - short, slots), run)
-        whole = permute(np.minimum(number, whole_runs - 1), whole_runs, keys) * run + within
-        return np.where((past >= 0) & (past < short), whole_runs * run + past, whole)
+        number, within = divide(slots - (past >= short) * short, run)
+        indices = permute(np.minimum(number, whole_runs - 1), whole_runs, keys) * run + within
+        in_short = (past.view(np.uint64) < np.uint64(short)).nonzero()
+        indices[in_short] = whole_runs * run + past[in_short]
+        return indices
 
     def _in_units(self, edges: Ints, slots: Ints, keys: Words) -> Ints:
         orders, indices = {}, np.empty_like(slots)
         for key in np.unique(keys).tolist():
             slot_stops, shifts = orders[key] = self._unit_orders.get(key) or _shuffle_units(edges, key)
-            chosen = keys == np.uint64(key)
+            chosen = keys == np.uint64(key) if len(keys) > 1 else slice(None)
             indices[chosen] = slots[chosen] + shifts[slot_stops.searchsorted(slots[chosen], "right")]
         self._unit_orders = orders
         return indices
@@ -181,12 +185,6 @@ class Shuffler:
 def _part(number: Ints, share: int | Ints, longer: int | Ints) -> tuple[Ints, Ints]:
     """The start and size of each part, where all have `share` places and the first `longer` have one more."""
     return number * share + np.minimum(number, longer), share + (number < longer)
-
-
-def _divide(values: Ints, by: int) -> tuple[Ints, Ints]:
-    """As `np.divmod`, which is several times slower."""
-    quotients = values // by
-    return quotients, values - quotients * by
 
 
 def _shuffle_units(edges: Ints, key: int) -> tuple[Ints, Ints]:

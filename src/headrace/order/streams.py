@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.order import Ints
-from headrace.order.integers import hash_each, hash_key
+from headrace.order.integers import divide, hash_each, hash_key
 from headrace.order.mixing import MIX_LANES, Mixer
 from headrace.order.shuffle import ResolvedShuffle, Shuffler
 
@@ -92,11 +92,12 @@ class Concatenation(Stream):
 
     def draws(self, epoch: int, positions: Ints) -> Draws:
         sources, edges, key, shuffler = self._lineup(epoch)
-        passes = np.full(len(positions), epoch)
         if shuffler:
-            positions = shuffler.indices(positions, hash_each(hash_key(self.seed, key), passes))
-        places = edges.searchsorted(positions, "right") - 1
-        return np.stack([sources[places], passes, positions - edges[places]])
+            positions = shuffler.indices(positions, np.array([hash_key(self.seed, key, epoch)], np.uint64))
+        places = edges.searchsorted(positions, "right") - 1 if len(sources) > 1 else 0
+        draws = np.empty((3, len(positions)), np.int64)
+        draws[0], draws[1], draws[2] = sources[places], epoch, positions - edges[places]
+        return draws
 
     def runs_around(self, source: int, pass_number: int, indices: Ints) -> tuple[Ints, Ints]:
         shuffler, stretch = self._lineup(pass_number).shuffler, self.tracks[source].stretch_for(pass_number)
@@ -156,7 +157,7 @@ class _Endless(Stream):
         track = self.tracks[source]
         draws = np.full((3, len(numbers)), source)
         for stretch, chosen in _by_stretch(track, numbers):
-            passes, indices = np.divmod(numbers[chosen] - stretch.start, stretch.size)
+            passes, indices = divide(numbers[chosen] - stretch.start, stretch.size)
             passes += stretch.first_pass
             if stretch.shuffling:
                 keys = hash_each(hash_key(self.seed, track.key), passes)
@@ -190,27 +191,19 @@ class Weighted(_Endless):
 
     def draws(self, epoch: int, positions: Ints) -> Draws:
         draws = np.empty((3, len(positions)), np.int64)
-        overall: Ints | None = None
-        for number, places, counts in self._mixer.draw(positions):
+        parts = list(self._mixer.draw(positions))
+        without_lanes = [part[:2] for part in parts if isinstance(self.tracks[self._sources[part[0]]].drawn, int)]
+        overall = self._mixer.counts_over_all_lanes(positions, without_lanes)
+        for number, places, counts in parts:
             source = self._sources[number]
             drawn = self.tracks[source].drawn
             if isinstance(drawn, int):
-                overall = self._counts_over_all_lanes(positions) if overall is None else overall
                 numbers = drawn + overall[places]
             else:
                 lanes = self._mixer.lanes(positions[places])
                 numbers = (np.array(drawn)[lanes] + counts) * MIX_LANES + lanes
             draws[:, places] = self._source_draws(source, numbers)
         return draws
-
-    def _counts_over_all_lanes(self, positions: Ints) -> Ints:
-        """How often each position's source has been drawn before it, in any lane."""
-        first = int(positions.min())
-        before = self._mixer.counts(first).sum(axis=1)
-        counts = np.empty(int(positions.max()) + 1 - first, np.int64)
-        for number, places, _ in self._mixer.draw(first + np.arange(len(counts))):
-            counts[places] = before[number] + np.arange(len(places))
-        return counts[positions - first]
 
 
 def stage_mixer(seed: int, tracks: Sequence[Track], stage: int) -> tuple[list[int], Mixer]:
