@@ -43,3 +43,9 @@ def byte_size(name: str, value: int | str) -> int:
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(value == choice for choice in choices):
         raise HeadraceError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {brief(value)}.")
+
+
+def true_or_false(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise HeadraceError(f"{name} must be True or False, but is {brief(value)}.")
+    return value

@@ -128,3 +128,18 @@ def test_limits_axes_and_lengths_by_field():
             PadCollate(**options)(samples)
     with pytest.raises(HeadraceError, match="adds the field 'a_lengths'"):
         PadCollate(lengths=True)([{"a": [1], "a_lengths": 1}])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fields_list_of_lists_is_padded_as_an_array():
+    """Hugging Face's datasets give a feature of two dimensions in that form."""
+    pad = PadCollate(-1)
+    even = pad([{"boxes": [[1, 2], [3, 4]]}, {"boxes": [[5, 6], [7, 8]]}])
+    assert even["boxes"].tolist() == [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
+    uneven = pad([{"boxes": [[0.5, 2]]}, {"boxes": []}, {"boxes": [[5, 6], [7, 8]]}])
+    assert uneven["boxes"].tolist() == [[[0.5, 2], [-1, -1]], [[-1, -1], [-1, -1]], [[5, 6], [7, 8]]]
+    with pytest.raises(HeadraceError, match="'choices'.*lists of uneven length in sample 1.*make it a tuple"):
+        pad([{"choices": [[1], [2]]}, {"choices": [[1], [2, 3]]}])
+    first, second = pad([{"choices": ([1], [2])}, {"choices": ([1], [2, 3])}])["choices"]
+    assert (first.tolist(), second.tolist()) == ([[1], [1]], [[2, -1], [2, 3]])
+    assert pad([np.frombuffer(b"ab", np.int8), np.frombuffer(b"c", np.int8)]).tolist() == [[97, 98], [99, -1]]

@@ -9,7 +9,14 @@ import pytest
 import torch
 from torch.utils.data import Subset, get_worker_info
 
-from headrace import HeadraceError, StreamingDataLoader, StreamingDataset, Topology, get_sample_info
+from headrace import (
+    HeadraceError,
+    StreamingDataLoader,
+    StreamingDataModule,
+    StreamingDataset,
+    Topology,
+    get_sample_info,
+)
 from tests.samples import write
 
 GLOBAL = np.random.default_rng()
@@ -142,3 +149,83 @@ def test_one_random_callable_for_two_fields_is_refused(crop, path):
             first_batch(transform)
     batch = first_batch({"image": [crop, crop, float], "mask": [partial(crop), float]})
     assert len({*batch["image"].tolist(), *batch["mask"].tolist()}) == 24
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random, torch.Generator])
+def test_a_look_at_samples_changes_no_augmentation(kind):
+    class Uneven(list):
+        """As in albumentations' Compose(seed=), the generators start equal and draw different amounts."""
+
+        def __init__(self):
+            super().__init__(range(12))
+            self.rngs = [kind().manual_seed(seed) if kind is torch.Generator else kind(seed) for seed in (5, 5, 6)]
+
+        def draw(self, rng):
+            return torch.rand((), generator=rng).item() if kind is torch.Generator else rng.random()
+
+        def __getitem__(self, index):
+            draws = list(map(self.draw, self.rngs))
+            [self.draw(self.rngs[1]) for _ in range(9)]
+            return index, draws
+
+    def looked_at():
+        dataset = Uneven()
+        [dataset[0] for _ in range(200)]
+        return dataset
+
+    epochs = by_id(Uneven)
+    assert all(first == second != other for first, second, other in epochs[0].values())
+    assert by_id(looked_at) == by_id(looked_at, num_workers=2) == epochs
+
+
+def test_a_jumped_generator_is_not_paired_with_its_origin(path):
+    bits = np.random.PCG64(1)
+    rngs = np.random.Generator(bits), np.random.Generator(bits.jumped())
+    epochs = by_id(lambda: StreamingDataset(path, transform=lambda s: (s["id"], [each.random() for each in rngs])))
+    assert all(first != second for first, second in epochs[0].values())
+
+
+def test_the_loops_own_numpy_draws_are_undisturbed(path):
+    """Normal numbers come in pairs, and the spare one is part of the state."""
+
+    def draws(batches):
+        np.random.seed(3)
+        return [
+            [np.random.normal() for _ in range(count)]
+            for count, _ in zip([1, 0, 1, 0, 0, 3, 1, 2], batches, strict=False)
+        ]
+
+    loader = StreamingDataLoader(StreamingDataset(path, transform=lambda _: np.random.normal()), 1)
+    assert draws(loader) == draws(range(12))
+
+
+@pytest.mark.filterwarnings("error::headrace.errors.HeadraceWarning")
+@pytest.mark.parametrize("workers", [0, 3])
+def test_without_seeding_the_samples_rng_stays_exact(workers, path):
+    def dataset():
+        return StreamingDataset(path, transform=lambda s: (s["id"], get_sample_info().rng.random()))
+
+    assert by_id(dataset, 2, seed_samples=False, num_workers=workers) == by_id(dataset)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item(), from_global])
+def test_without_seeding_a_draw_gets_one_warning(draw, workers, path):
+    loader = StreamingDataLoader(
+        StreamingDataset(path, transform=lambda _: draw()), 2, seed_samples=False, num_workers=workers
+    )
+    with pytest.warns(UserWarning, match="seed_samples=False leaves them unseeded") as caught:
+        list(loader), list(loader)
+    assert len([each for each in caught if "unseeded" in str(each.message)]) == 1
+
+
+@pytest.mark.filterwarnings("ignore:A transform or __getitem__ draws")
+def test_without_seeding_the_global_generators_are_the_programs(path):
+    data = StreamingDataModule(
+        path, batch_size=4, num_workers=0, seed_samples=False, train_transform=lambda _: random.random()
+    )
+    random.seed(4)
+    expected = random.Random(4)
+    assert torch.cat(list(data.train_dataloader())).tolist() == [expected.random() for _ in range(12)]
+    with pytest.raises(HeadraceError, match="seed_samples must be True or False, but is 'no'"):
+        StreamingDataLoader(range(3), seed_samples="no")

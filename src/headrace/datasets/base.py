@@ -212,8 +212,8 @@ def catalog_of(dataset: Any) -> Catalog:
         raise HeadraceError("Expected a dataset, but got a path. Wrap it: StreamingDataset(path).")
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise HeadraceError(
-            f"A {type(dataset).__name__} can't be read by index, so it can't be ordered or resumed. Use a dataset with "
-            "__len__ and __getitem__, or write it out with optimize() and open it as a StreamingDataset."
+            f"This {type(dataset).__name__} can't be read by index, so it can't be ordered or resumed. Use a dataset "
+            "with __len__ and __getitem__, or write it out with optimize() and open it as a StreamingDataset."
         )
     if not len(dataset):
         raise HeadraceError(f"The {type(dataset).__name__} dataset is empty. Give one that has samples.")

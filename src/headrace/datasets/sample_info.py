@@ -76,9 +76,11 @@ class Scope:
 class DrawnScope(Scope):
     """Samples that the order has drawn. `place` says which one is being made, or is None for all as a batch."""
 
-    def __init__(self, columns: Callable[[], Sequence[NDArray[Any]]], keys: Sequence[int], step: int | None) -> None:
-        """`columns` gives the sources, stored indices and passes."""
-        self._find_columns, self._keys, self._step = columns, keys, step
+    def __init__(
+        self, columns: Callable[[], Sequence[NDArray[Any]]], key_at: Callable[[int], int], step: int | None
+    ) -> None:
+        """`columns` gives the sources, stored indices and passes, and `key_at` the seed for a place."""
+        self._find_columns, self._key_at, self._step = columns, key_at, step
         self.place: int | None = None
         self.columns: Sequence[NDArray[Any]] | None = None
 
@@ -87,7 +89,7 @@ class DrawnScope(Scope):
         source, index, epoch = (
             each if place is None else each.item(place) if each.ndim == 1 else each[place] for each in self.columns
         )
-        return SampleInfo(source, index, epoch, self._step, partial(np.random.default_rng, self._keys[place or 0]))
+        return SampleInfo(source, index, epoch, self._step, partial(np.random.default_rng, self._key_at(place or 0)))
 
 
 class IndexScope(Scope):

@@ -3,17 +3,18 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, Subset
 
+from headrace.datasets.generator_states import GlobalStates
 from headrace.datasets.prefetching import read_around_bytes
 from headrace.datasets.sample_info import DrawnScope
-from headrace.datasets.seeding import Generators, globals_restored
+from headrace.datasets.seeding import Generators, is_watched
 from headrace.datasets.sources import Catalog, IndexedSource, Source, StoredSource
-from headrace.datasets.stacks import interleave, same_form
+from headrace.datasets.stacks import in_order, interleave, same_form
 from headrace.datasets.transforms import Function, apply
 from headrace.errors import HeadraceError, brief, log
 from headrace.order import Ints
@@ -33,13 +34,38 @@ _SHARE_OF_REPLACEMENTS_ALLOWED = 0.01
 _SAMPLE_SEEDS = 0x5EED
 
 
+class _Batch(NamedTuple):
+    replaced: list[str]
+    hints: ReadHints
+    step: int | None
+
+
+class _Keys:
+    """The samples' keys, which unseeded code may never need."""
+
+    def __init__(self, compute: Callable[[], Words]) -> None:
+        self._compute = compute
+
+    @cached_property
+    def all(self) -> Words:
+        return self._compute()
+
+    def at(self, place: int) -> int:
+        return int(self.all[place])
+
+
 class SampleMaker:
-    def __init__(self, catalog: Catalog, stream: Stream, *, takes_ready_batches: bool = False) -> None:
+    def __init__(
+        self, catalog: Catalog, stream: Stream, *, takes_ready_batches: bool = False, seeds: bool = True
+    ) -> None:
         """`takes_ready_batches`: whether `__getitems__` may give something other than a list of samples."""
-        self.catalog = catalog
+        self.catalog, self._seeds, self._batches = catalog, seeds, 0
+        self.has_drawn_unseeded = False
+        """Whether the user's code was seen to draw random numbers, though it is not seeded."""
         stored = [each for each in catalog.sources if isinstance(each, StoredSource)]
         self._sample_bytes: dict[Source, float] = {each: each.sample_bytes for each in stored}
         self.largest_bytes = max([1, *self._sample_bytes.values()])
+        self.reads_ahead = catalog.kind != "parallel" and len(stored) == len(catalog.sources)
         self._batched = {
             each for each in catalog.sources if isinstance(each, IndexedSource) and _has_getitems(each.dataset)
         }
@@ -78,17 +104,45 @@ class SampleMaker:
             places.append(where)
         return stacks[0] if len(stacks) == 1 else interleave(stacks, places)
 
+    def read(self, draws: Draws, hints: ReadHints) -> list[Any] | None:
+        """What can be done for several batches at once, to be passed to `samples`. None if there is no such thing."""
+        if not self.reads_ahead:
+            return None
+        parts, places = [], []
+        for source, where in self._by_source(draws):
+            part = self._read(source, draws[2, where], hints)
+            if part is None:
+                return None
+            parts.append(part)
+            places.append(where)
+        return parts[0] if len(parts) == 1 else in_order(parts, places)
+
     def samples(
-        self, draws: Draws, replaced: list[str], hints: ReadHints = NO_HINTS, step: int | None = None
+        self,
+        draws: Draws,
+        replaced: list[str],
+        hints: ReadHints = NO_HINTS,
+        step: int | None = None,
+        stored: list[Any] | None = None,
     ) -> list[Any]:
         """The finished samples. One that fails and is replaced gets a line in `replaced`, and its draw is changed."""
+        batch = _Batch(replaced, hints, step)
         if not self.catalog.runs_user_code:
-            return self._samples(draws, replaced, hints, step)
-        with globals_restored():
-            return self._samples(draws, replaced, hints, step)
+            return stored or self._samples(draws, batch, None)
+        if self._seeds:
+            with GlobalStates():
+                return self._samples(draws, batch, stored)
+        self._batches += 1
+        if self.has_drawn_unseeded or not is_watched(self._batches - 1):
+            return self._samples(draws, batch, stored)
+        generators = Generators(self.catalog.sources, self.catalog.transforms)
+        before = generators.states()
+        samples = self._samples(draws, batch, stored)
+        self.has_drawn_unseeded = generators.states() != before
+        return samples
 
-    def scope(self, draws: Draws, keys: Sequence[int], step: int | None) -> DrawnScope:
-        return DrawnScope(partial(self._describe, draws), keys, step)
+    def scope(self, draws: Draws, key_at: Callable[[int], int], step: int | None) -> DrawnScope:
+        return DrawnScope(partial(self._describe, draws), key_at, step)
 
     def name(self, draws: Draws, place: int) -> str:
         """One of these samples, for a message."""
@@ -110,21 +164,22 @@ class SampleMaker:
     def _generators_of(self, source: Source | None) -> Generators:
         if source not in self.generators:
             own = () if source and self.catalog.kind == "parallel" else self.catalog.transforms
-            self.generators[source] = Generators(source, own)
+            self.generators[source] = Generators(source, own) if self._seeds else Generators()
         return self.generators[source]
 
-    def _samples(self, draws: Draws, replaced: list[str], hints: ReadHints, step: int | None) -> list[Any]:
+    def _samples(self, draws: Draws, batch: _Batch, stored: list[Any] | None) -> list[Any]:
         if draws.ndim == 2:
-            return self._finished(draws, self.catalog.transforms, replaced, hints, step)
+            return self._finished(draws, self.catalog.transforms, batch, stored)
         keys = hash_each(self._sample_keys(draws[..., 0]), 0)
-        parts = [self._finished(draws[..., number], (), replaced, hints, step) for number in range(draws.shape[2])]
+        parts = [self._finished(draws[..., number], (), batch, None) for number in range(draws.shape[2])]
         samples = list(zip(*parts, strict=True))
         if self.catalog.transforms:
-            generators, scope = self._generators_of(None), self.scope(draws, keys.tolist(), step)
+            generators, scope = self._generators_of(None), self.scope(draws, keys.item, batch.step)
             with generators.owned_restored(), scope:
                 for place, seeds in enumerate(generators.seeds(keys)):
                     scope.place, scope.asked = place, None
-                    generators.seed(seeds)
+                    if self._seeds:
+                        generators.seed(seeds)
                     try:
                         samples[place] = apply(self.catalog.transforms, samples[place])
                     except Exception as error:
@@ -132,65 +187,70 @@ class SampleMaker:
         return samples
 
     def _finished(
-        self, draws: Draws, transforms: Sequence[Function], replaced: list[str], hints: ReadHints, step: int | None
+        self, draws: Draws, transforms: Sequence[Function], batch: _Batch, stored: list[Any] | None
     ) -> list[Any]:
         samples: list[Any] = [None] * draws.shape[1]
         for source, where in self._by_source(draws):
-            generators = self._generators_of(source)
+            is_alone = len(where) == len(samples)
+            read = stored if is_alone or stored is None else [stored[place] for place in where.tolist()]
             while True:
-                own, lines = draws[:, where], list[str]()
-                finished = self._of_source(source, own, transforms, lines, hints, step)
-                if not generators.found_more():  # Otherwise these samples drew from one that was not seeded.
+                own, lines = draws.copy() if is_alone else draws[:, where], list[str]()
+                finished = self._of_source(source, own, transforms, _Batch(lines, batch.hints, batch.step), read)
+                if not self._generators_of(source).found_more():
                     break
+                read = None  # These samples drew from a generator that was not seeded, and may have been changed.
             if lines:
                 draws[:, where] = own
-                replaced += lines
-            if len(where) == len(samples):
+                batch.replaced.extend(lines)
+            if is_alone:
                 return finished
             for place, sample in zip(where.tolist(), finished, strict=True):
                 samples[place] = sample
         return samples
 
     def _of_source(
-        self,
-        source: Source,
-        draws: Draws,
-        transforms: Sequence[Function],
-        replaced: list[str],
-        hints: ReadHints,
-        step: int | None,
+        self, source: Source, draws: Draws, transforms: Sequence[Function], batch: _Batch, stored: list[Any] | None
     ) -> list[Any]:
-        stored = self._get_items(source, draws, step) if source in self._batched else None
-        finish: Finish = _as_it_is
-        if stored is None:
-            stored, finish = self._read(source, draws[2], hints), _finisher(source)
-        runs_user_code = bool(transforms) or (finish is not _as_it_is and source.runs_user_code)
-        if stored is not None and not runs_user_code:
+        ready = self._get_items(source, draws, batch.step) if source in self._batched else None
+        finish = None
+        if ready is None:
+            stored, finish = stored or self._read(source, draws[2], batch.hints), _finisher(source)
+            if isinstance(source, StoredSource) and finish is None:
+                transforms = (*source.transforms, *transforms)
+        else:
+            stored = ready
+        if stored is not None and not transforms and not finish:
             return stored
         samples = list(stored or [_UNREAD] * draws.shape[1])
-        keys, generators, thread = self._sample_keys(draws), self._generators_of(source), threading.get_ident()
-        scope = self.scope(draws, keys.tolist(), step)
+        keys, generators = _Keys(partial(self._sample_keys, draws.copy())), self._generators_of(source)
+        scope, thread = self.scope(draws, keys.at, batch.step), threading.get_ident()
+        under_way = meter.samples
         try:
             with generators.owned_restored(), scope:
-                for place, (index, seeds) in enumerate(zip(draws[2].tolist(), generators.seeds(keys), strict=True)):
+                seeds = generators.seeds(keys.all) if self._seeds and (transforms or finish) else None
+                for place, index in enumerate(draws[2].tolist()):
                     sample, attempt = samples[place], 1
                     while True:
-                        meter.samples[thread] = source, index
+                        under_way[thread] = source, index
                         scope.place, scope.asked = place, None
                         try:
                             if sample is _UNREAD:
                                 sample = source.read(np.array([index]))[0]
-                            if runs_user_code:
-                                generators.seed(seeds)
-                            samples[place] = apply(transforms, finish(index, sample))
+                            if seeds:
+                                generators.seed(seeds[place])
+                            if finish:
+                                sample = finish(index, sample)
+                            for function in transforms:
+                                sample = function(sample)
+                            samples[place] = sample
                             break
                         except HeadraceError:
                             raise  # A fault of storage or of set-up, which another sample would only hide.
                         except Exception as error:
-                            index = _replacement(source, index, error, int(keys[place]), attempt, replaced)
+                            index = _replacement(source, index, error, keys.at(place), attempt, batch.replaced)
                         draws[2, place], scope.columns, sample, attempt = index, None, _UNREAD, attempt + 1
         finally:
-            meter.samples.pop(thread, None)
+            under_way.pop(thread, None)
         return samples
 
     def _read(self, source: Source, indices: Ints, hints: ReadHints) -> list[Any] | None:
@@ -213,10 +273,11 @@ class SampleMaker:
         """What the dataset's `__getitems__` gives, or None if its samples must be made one by one from now on."""
         assert isinstance(source, IndexedSource)
         keys, generators, indices = self._sample_keys(draws[:, :1]), self._generators_of(source), draws[2].tolist()
-        scope = self.scope(draws, keys.tolist(), step)
+        scope = self.scope(draws, keys.item, step)
         scope.place = 0
         with generators.owned_restored(), scope:
-            generators.seed(generators.seeds(keys)[0])
+            if self._seeds:
+                generators.seed(generators.seeds(keys)[0])
             before = generators.states()
             try:
                 items = source.dataset.__getitems__(indices)
@@ -224,7 +285,7 @@ class SampleMaker:
                 raise
             except Exception as error:
                 raise blamed(error, f"__getitems__ of {source.label} failed on the samples {brief(indices)}") from error
-            has_drawn = generators.states() != before
+            has_drawn = self._seeds and generators.states() != before
         if isinstance(items, list) and len(items) == len(indices):
             # Each sample needs its own seed and info to be the same on any topology.
             is_usable = not has_drawn and not scope.asked
@@ -263,7 +324,7 @@ def _has_getitems(dataset: Any) -> bool:
     return False
 
 
-def _finisher(source: Source) -> Finish:
+def _finisher(source: Source) -> Finish | None:
     """torch's `Dataset` lets a class do without `__getitem__` if it has `__getitems__`."""
     dataset = source.dataset if isinstance(source, IndexedSource) else None
     innermost = dataset
@@ -271,11 +332,7 @@ def _finisher(source: Source) -> Finish:
         innermost = innermost.dataset
     if getattr(type(innermost), "__getitem__", None) is Dataset.__getitem__ and _has_getitems(dataset):
         return lambda index, _: dataset.__getitems__([index])[0]  # type: ignore[union-attr]
-    return source.finish
-
-
-def _as_it_is(index: int, sample: Any) -> Any:
-    return sample
+    return None if isinstance(source, StoredSource) and source.subclass is None else source.finish
 
 
 def blamed(error: Exception, failure: str, advice: str = "") -> HeadraceError:

@@ -1,10 +1,8 @@
 """Seeds the generators that the user's code draws from, and puts their states back afterwards."""
 
-import pickle
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,17 @@ import torch
 import xxhash
 
 from headrace.datasets.generator_search import find_generators
-from headrace.order.integers import Words, hash_each
+from headrace.datasets.generator_states import (
+    GlobalStates,
+    frozen_state,
+    origin_marks,
+    seed_generator,
+    set_state,
+    state_of,
+)
+from headrace.order.integers import Words, hash_each, hash_key
+
+_CALLS_ALWAYS_WATCHED = 8
 
 Seeds = Sequence[int]
 """One seed each for torch, NumPy and `random`, and then one for each generator that the code owns."""
@@ -47,29 +55,23 @@ class Generators:
         random.seed(seeds[2])
         if self._owned:
             for generator, seed in zip(self._owned, seeds[3:], strict=True):
-                _seed(generator, seed)
+                seed_generator(generator, seed)
 
     def states(self) -> list[bytes]:
         """Equal for as long as nothing draws from the generators, or seeds them otherwise."""
-        return [_frozen_state(each) for each in (torch.default_generator, np.random, random, *self._found())]
+        return [frozen_state(each) for each in (torch.default_generator, np.random, random, *self._found())]
 
-    @contextmanager
-    def owned_restored(self) -> Iterator[None]:
+    def owned_restored(self) -> "_Restored":
         """Seed only inside this."""
-        states = [(each, _state(each)) for each in self._found()]
-        try:
-            yield
-        finally:
-            for generator, state in states:
-                _set_state(generator, state)
+        return _Restored(self._found())
 
-    @contextmanager
-    def seeded(self, key: int) -> Iterator[None]:
-        """For code that runs once for a batch."""
-        with globals_restored(), self.owned_restored():
-            self.seed(self.seeds(np.array([key], np.uint64))[0])
-            yield
+    def call_seeded(self, key: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        """For code that runs once for a batch. The seeds are those that `seeds` gives for the key."""
+        with GlobalStates(), self.owned_restored():
+            self.seed([*(hash_key(key ^ each) >> 32 for each in range(3)), *(hash_key(key ^ k) for k in self._keys)])
+            result = function(*arguments)
         self.found_more()
+        return result
 
     def found_more(self) -> bool:
         """Code may make its generator when it is first called, so search once more after that."""
@@ -87,64 +89,32 @@ class Generators:
     def _search(self) -> None:
         """Generators that start equal get equal seeds, since people pair an image and its mask that way."""
         found = find_generators(self._owners)
-        starts = [_frozen_state(generator) for _, generator in found]
-        keys: dict[bytes, int] = {}
+        keys: dict[Hashable, int] = {}
         counts: Counter[str] = Counter()
-        for (path, _), start in zip(found, starts, strict=True):
-            if start not in keys:
-                keys[start] = xxhash.xxh3_64_intdigest(ascii(path).encode(), counts[path]) >> 1
+        self._owned, self._keys = [generator for _, generator in found], []
+        for path, generator in found:
+            marks = origin_marks(generator) if len(found) > 1 else []
+            key = next((keys[mark] for mark in marks if mark in keys), None)
+            if key is None:
+                key = xxhash.xxh3_64_intdigest(ascii(path).encode(), counts[path]) >> 1
                 counts[path] += 1
-        self._owned, self._keys = [generator for _, generator in found], [keys[start] for start in starts]
+            keys.update(dict.fromkeys(marks, key))
+            self._keys.append(key)
         self._searches += 1
 
 
-@contextmanager
-def globals_restored() -> Iterator[None]:
-    """Leave the model's own random state as it was."""
-    states = torch.default_generator.get_state(), np.random.get_state(legacy=False), random.getstate()
-    try:
-        yield
-    finally:
-        torch.default_generator.set_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+class _Restored:
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._generators = generators
+
+    def __enter__(self) -> None:
+        self._states = list(map(state_of, self._generators))
+
+    def __exit__(self, *_: object) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            set_state(generator, state)
 
 
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, random.Random):
-        generator.seed(seed)
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.PCG64):  # NumPy's default. Making a new one takes five times as long.
-        digest = xxhash.xxh3_128_intdigest(b"", seed)
-        state: Any = {"state": digest, "inc": seed << 1 | 1}
-        generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
-    elif isinstance(generator, np.random.BitGenerator):
-        generator.state = type(generator)(seed).state
-    else:
-        try:
-            generator.seed(seed >> 32)
-        except TypeError:  # A RandomState over another algorithm than its usual one.
-            generator.set_state(getattr(np.random, _state(generator)["bit_generator"])(seed).state)
-
-
-def _state(generator: Any) -> Any:
-    if generator is random or isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    return generator.state if isinstance(generator, np.random.BitGenerator) else generator.get_state(legacy=False)
-
-
-def _frozen_state(generator: Any) -> bytes:
-    state = _state(generator)
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.BitGenerator):
-        generator.state = state
-    else:
-        generator.set_state(state)
+def is_watched(calls: int) -> bool:
+    """Comparing the generators' states is slow, so it is done less and less often."""
+    return calls < _CALLS_ALWAYS_WATCHED or not calls & (calls - 1)

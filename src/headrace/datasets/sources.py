@@ -12,7 +12,7 @@ import xxhash
 from torch.utils.data import Subset
 
 from headrace.datasets.map_style import class_names_of, contents_of
-from headrace.datasets.transforms import Function, apply
+from headrace.datasets.transforms import Function
 from headrace.errors import log
 from headrace.formats.reader import Columns, Pin, Reader, Segment
 from headrace.order import Ints
@@ -107,7 +107,7 @@ class Source(ABC):
         return [None] * len(indices)
 
     def finish(self, index: int, stored: Any) -> Any:
-        """The sample, from what `read` gave for it. This is where the user's code runs."""
+        """The sample that the user's `__getitem__` makes of what `read` gave for it."""
         return stored
 
 
@@ -234,8 +234,6 @@ class StoredSource(Source):
         return self.reader.read_stacked(self.view.ids(indices), self.columns, hints)
 
     def finish(self, index: int, stored: Any) -> Any:
-        if self.subclass is None:
-            return apply(self.transforms, stored)
         _read_already.row = self.reader, stored
         try:
             return self.subclass._headrace_own_sample(stored.number)
@@ -281,8 +279,12 @@ class Catalog:
             return
         total = sum(self.weights)
         shares = [weight / total for weight in self.weights] or [1.0] * len(self.sources)
-        pairs = zip(self.sources, shares, strict=True)
-        passes = sorted(((self.size * share / each.count, each.label) for each, share in pairs), reverse=True)
+        counts = [self.size * share / each.count for each, share in zip(self.sources, shares, strict=True)]
+        labels = [
+            f"{each.label} (source {number})" if isinstance(each, IndexedSource) else each.label
+            for number, each in enumerate(self.sources)
+        ]
+        passes = sorted(zip(counts, labels, strict=True), reverse=True)
         listed = ", ".join(f"{count:,.2f} over {label}" for count, label in passes[:_MOST_SOURCES_LOGGED])
         more = ", and fewer over the others" if len(passes) > _MOST_SOURCES_LOGGED else ""
         log.info("An epoch of %s samples makes these passes: %s%s.", f"{self.size:,}", listed, more)

@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from headrace.arguments import whole_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
-from headrace.datasets.base import catalog_of
+from headrace.datasets.base import CatalogDataset, catalog_of
 from headrace.datasets.planning import DEFAULT_SEED
 from headrace.datasets.streaming import AnyDataset, StreamingDataset, checked_fraction, not_empty
 from headrace.errors import HeadraceError, brief
@@ -34,10 +34,12 @@ def train_test_split(
             part cheaper to download, and can take a whole class from sorted data. 256 gives the split of release 0.1.
     """
     if not isinstance(dataset, StreamingDataset):
-        raise HeadraceError(
-            f"train_test_split takes a StreamingDataset, not a {type(dataset).__name__}. "
+        fix = (
             "To split a mixture, split each source and mix the parts."
+            if isinstance(dataset, CatalogDataset)
+            else "For a map-style dataset, use the data module's val_split=, or torch's random_split."
         )
+        raise HeadraceError(f"train_test_split takes a StreamingDataset, not this {type(dataset).__name__}. {fix}")
     if not isinstance(splits, list | tuple) or not splits:
         raise HeadraceError(f"splits must be a list of fractions, such as [0.9, 0.1], but is {brief(splits)}.")
     fractions = [Fraction(0) if _is_zero(each) else checked_fraction("Each split", each, 1) for each in splits]

@@ -43,19 +43,19 @@ def interleave(stacks: Sequence[Any], places: Sequence[Ints]) -> Any:
     if isinstance(first, list | tuple):
         return type(first)(interleave(fields, places) for fields in zip(*stacks, strict=True))
     if isinstance(first, Unstacked):
-        return Unstacked(_in_order([stack.values for stack in stacks], places))
+        return Unstacked(in_order([stack.values for stack in stacks], places))
     size = first[:1].nbytes
     if size >= _LARGE_ROW_BYTES and first.dtype.kind not in "mM":
         contents = [stack.ravel().view(np.uint8).data for stack in stacks]
         rows = [[content[at : at + size] for at in range(0, len(content), size)] for content in contents]
-        return LooseRows(_in_order(rows, places), first.dtype, first.shape[1:])
+        return LooseRows(in_order(rows, places), first.dtype, first.shape[1:])
     joined = np.empty((count, *first.shape[1:]), first.dtype)
     for stack, where in zip(stacks, places, strict=True):
         joined[where] = stack
     return joined
 
 
-def _in_order(parts: Sequence[Sequence[Any]], places: Sequence[Ints]) -> list[Any]:
+def in_order(parts: Sequence[Sequence[Any]], places: Sequence[Ints]) -> list[Any]:
     where = np.concatenate(places)
     values = np.empty(len(where), object)
     values[where] = np.fromiter(chain.from_iterable(parts), object, len(where))

@@ -6,7 +6,7 @@ from types import BuiltinMethodType, MethodType
 from typing import Any
 
 from headrace.datasets.sample_info import rng_state
-from headrace.datasets.seeding import Generators
+from headrace.datasets.seeding import Generators, is_watched
 from headrace.errors import HeadraceError, brief
 
 
@@ -21,8 +21,6 @@ Function = Callable[[Any], Any]
 _Saved = Callable[[Any], _Nothing]
 _ByField = Mapping[str, Sequence[Function] | Function]
 Transform = Mapping[str, Sequence[_Saved] | _Saved] | Sequence[Function] | Function | _ByField
-
-_SAMPLES_ALWAYS_WATCHED = 8
 
 
 def as_functions(name: str, transform: Transform | None) -> tuple[Function, ...]:
@@ -103,7 +101,7 @@ class _DrawWatch:
 
 
 class _Watched:
-    """One field's use of a shared callable. Comparing states is slow, so it is watched less and less often."""
+    """One field's use of a shared callable."""
 
     def __init__(self, keys: tuple[str, ...], function: Function, watch: _DrawWatch) -> None:
         self._keys, self._function, self._watch, self._calls = keys, function, watch, 0
@@ -113,7 +111,9 @@ class _Watched:
 
     def __call__(self, value: Any) -> Any:
         calls = self._calls
-        is_watched = calls < _SAMPLES_ALWAYS_WATCHED or not calls & (calls - 1)
-        value = self._watch.call(".".join(map(brief, self._keys)), value) if is_watched else self._function(value)
+        if is_watched(calls):
+            value = self._watch.call(".".join(map(brief, self._keys)), value)
+        else:
+            value = self._function(value)
         self._calls = calls + 1
         return value

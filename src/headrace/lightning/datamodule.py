@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.utils.data import Dataset
 
-from headrace.arguments import optional_number, whole_number
+from headrace.arguments import optional_number, true_or_false, whole_number
 from headrace.compat.lightning import redact_hyperparameters
 from headrace.datasets.base import CatalogDataset, catalog_of
 from headrace.datasets.map_style import is_dataset
@@ -78,6 +78,8 @@ class DataModuleBase(StoredByArguments):
         num_workers: Processes for each loader. By default, from the CPUs that this rank has.
         shuffle: True, False or a `Shuffle`, for training. True unless the dataset says otherwise.
         seed: Decides the order and every random transform. By default, the value of `seed_everything`, or else 42.
+        seed_samples: False saves the time of seeding the generators for each sample. It is for transforms that draw
+            nothing, or only from `get_sample_info().rng`.
         train_transform: A callable on the sample, a list of them, or `{field: callable}`.
         eval_transform: The same, outside training.
         train_batch_transform: Runs in the worker on each collated training batch, as for MixUp. In the same forms.
@@ -98,6 +100,7 @@ class DataModuleBase(StoredByArguments):
 
     _callback_type: ClassVar[type[ExactResumeBase]]
     _max_block = SPLIT_BLOCK
+    _seed_samples = True
 
     def __init__(
         self,
@@ -112,6 +115,7 @@ class DataModuleBase(StoredByArguments):
         num_workers: int | None = None,
         shuffle: bool | Shuffle | None = None,
         seed: int | None = None,
+        seed_samples: bool = True,
         train_transform: Transform | None = None,
         eval_transform: Transform | None = None,
         train_batch_transform: Transform | None = None,
@@ -138,6 +142,7 @@ class DataModuleBase(StoredByArguments):
         self.num_workers = optional_number("num_workers", num_workers, least=0)
         self._splits = {"train": train, "val": val, "test": test, "predict": predict}
         self._preferences = checked_preferences(shuffle, seed)
+        self._seed_samples = true_or_false("seed_samples", seed_samples)
         self._train_transforms = as_functions("train_transform", train_transform)
         self._eval_transforms = as_functions("eval_transform", eval_transform)
         self._train_batch_transforms = as_functions("train_batch_transform", train_batch_transform)
@@ -360,6 +365,7 @@ class DataModuleBase(StoredByArguments):
             dataset,
             transforms,
             seed=self._preferences.seed,
+            seed_samples=self._seed_samples,
             num_workers=self._default_workers() if self.num_workers is None else self.num_workers,
             persistent_workers=True,
             pin_memory=on_cuda if self._pin_memory is None else self._pin_memory,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from headrace.arguments import optional_number, whole_number
+from headrace.arguments import optional_number, true_or_false, whole_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import catalog_of
 from headrace.datasets.planning import Plan, checked_preferences
@@ -17,8 +17,8 @@ from headrace.datasets.transforms import Transform, as_functions
 from headrace.errors import HeadraceError
 from headrace.loading.fabric import LoaderOnFabric
 from headrace.loading.hosts import Batching
-from headrace.loading.making.batches import Collate
-from headrace.loading.making.supply import MakingOptions, make_batch
+from headrace.loading.making.batches import BatchMaker, Collate
+from headrace.loading.making.supply import MakingOptions
 from headrace.loading.resumable import Resumable
 from headrace.loading.session import Batches, Session
 from headrace.order.schedule import Position
@@ -71,6 +71,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         num_workers: The processes that make batches. They have no effect on what the batches hold.
         topology: The ranks to deal to, if not those that are detected.
         batch_transform: Runs in the worker on each collated batch. A callable, a list of them, or `{field: callable}`.
+        seed_samples: False saves the time of seeding the generators for each sample. It is for transforms that draw
+            nothing, or only from `get_sample_info().rng`.
         timeout: The seconds to wait for a worker. 0 means half an hour.
         generator: Its initial seed stands in for `seed`, on one rank.
         in_order: Batches come in order either way.
@@ -96,6 +98,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         topology: Topology | None = None,
         collate_fn: Collate | None = None,
         batch_transform: Transform | None = None,
+        seed_samples: bool = True,
         pin_memory: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
@@ -123,7 +126,7 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise HeadraceError(f"timeout must be 0 or more seconds, but is {timeout}.")
         as_functions("batch_transform", batch_transform)
-        self.batch_transform = batch_transform
+        self.batch_transform, self.seed_samples = batch_transform, true_or_false("seed_samples", seed_samples)
         asked = checked_preferences(shuffle, seed, False if pad_last else drop_last, topology)
         batching = Batching(
             batch_size=batch_size,
@@ -187,9 +190,9 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         session = self.session
         session.follow(self._catalog(self.dataset))
         ticket, masks = session.ticket_at(step, part), session.batching.pad_last
-        return make_batch(
-            session.plan.catalog, session.stream, ticket, self.collate_fn, self.batch_transform, masks=masks
-        )
+        hooks = self.collate_fn, self.batch_transform
+        maker = BatchMaker(session.plan.catalog, session.stream, *hooks, masks=masks, seed_samples=self.seed_samples)
+        return maker.make_one(ticket)
 
     def make_batches(self, session: Session, start: Position) -> Batches:
         session.follow(self._catalog(self.dataset))

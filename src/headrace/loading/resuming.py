@@ -108,9 +108,12 @@ def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted:
         )
     missing = [entry for entry in free if entry.track.weight or not any(each.track.weight for each in saved)]
     if missing and (unnamed := [source for source in strangers if source.name is None]):
+        fix = "give the new source a name="
+        if isinstance(unnamed[0], IndexedSource):
+            fix = "keep the old source in the list with a weight of 0"
         raise OtherSourceError(
             f"{unnamed[0].label} is not in this state, and the state has {missing[0].label}, which is not in the "
-            "mixture. If one replaces the other, give the new source a name=. If they should be the same data, it has "
+            f"mixture. If one replaces the other, {fix}. If they should be the same data, it has "
             f"changed: {_difference(unnamed[0], missing[0])}."
         )
     return matches

@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.datasets.sources import Preferences
 from headrace.loading.loader import StreamingDataLoader
-from headrace.loading.making.supply import make_batch
+from headrace.loading.making.batches import BatchMaker
 from headrace.order.schedule import Ticket
 
 
@@ -26,4 +26,4 @@ class BatchesInStoredOrder:
         catalog = self._plan.catalog
         draws = self._stream.draws(0, np.arange(number * self._size, min((number + 1) * self._size, catalog.size)))
         ticket = Ticket(draws, draws.shape[1], number, 0, None, False)
-        return make_batch(catalog, self._stream, ticket, *self._hooks, masks=self._masks)
+        return BatchMaker(catalog, self._stream, *self._hooks, masks=self._masks, seed_samples=True).make_one(ticket)

@@ -8,7 +8,7 @@ from headrace.errors import HeadraceError
 from headrace.formats.common.boundaries import document_marks, with_marks
 from headrace.formats.native.bodies import ChunkBodies, cut_at_edges
 from headrace.formats.native.index import PADDING_BIT
-from headrace.formats.native.tokens import TokenColumn, Tokens, as_sample, describe_columns
+from headrace.formats.native.tokens import TokenColumn, Tokens, as_sample, as_samples, describe_columns
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
@@ -40,16 +40,13 @@ class BlockReader(Reader):
         ]
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
-        arrays = self._read(ids, columns, hints).items()
-        blocks = [as_sample({column: each[row].copy() for column, each in arrays}) for row in range(len(ids))]
+        arrays = self._read(ids, columns, hints)
+        blocks = as_samples(arrays)
         if not self._boundaries:
             return blocks
-        kind = next(iter(arrays))[0].kind
-        marks = {TokenColumn(key, kind, "int64"): each for key, each in self._marks(ids).items()}.items()
-        return [
-            with_marks(block, as_sample({column: each[row].copy() for column, each in marks}))
-            for row, block in enumerate(blocks)
-        ]
+        kind = next(iter(arrays)).kind
+        marks = as_samples({TokenColumn(key, kind, "int64"): each for key, each in self._marks(ids).items()})
+        return list(map(with_marks, blocks, marks))
 
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any:
         blocks = as_sample(self._read(ids, columns, hints), stacked=True)

@@ -27,6 +27,7 @@ Shape = tuple[Any, ...]
 """A type's name and its details: ("int",), ("array", "<f4", 2), ("tuple", children), ("dict", children, keys)."""
 
 _SHORT_RECORD_BYTES = 1024
+_FEWEST_DECODED_BY_COLUMN = 8
 _NUMBER_CODES = {"bool": "?", "int": "q", "float": "d"}
 _PART_DECODERS: dict[str, Callable[[memoryview], Any]] = {
     "str": lambda part: str(part, "utf-8", "surrogatepass"),
@@ -54,18 +55,16 @@ class Layout:
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_of, (self.shape,)
 
-    def decode(self, buffer: memoryview, starts: list[int], columns: Columns) -> list[Any]:
+    def decode(self, buffer: Bytes, starts: Ints, columns: Columns) -> list[Any]:
         """The samples whose records begin at `starts`."""
-        decode = self._selected(columns).decode
-        return [decode(buffer, *record) for record in self.records(buffer, starts)]
+        node = self._selected(columns)
+        if len(starts) >= _FEWEST_DECODED_BY_COLUMN:
+            return node.values(self._batch(buffer, starts))
+        return [node.decode(buffer.data, *record) for record in self.records(buffer.data, starts.tolist())]
 
     def stack(self, buffer: Bytes, starts: Ints, columns: Columns) -> Any:
         """The same samples, as `Reader.read_stacked` gives them."""
-        table = _rows_at(buffer, starts, self.head.size).view(self._table_type)
-        edges = [starts + self.head.size]
-        for name in self._table_names[self._sizes_at :]:
-            edges.append(edges[-1] + table[name])
-        return self._selected(columns).stack(_Batch(self, buffer, starts, table, edges))
+        return self._selected(columns).stack(self._batch(buffer, starts))
 
     def records(self, buffer: memoryview, starts: list[int]) -> Iterator[tuple[tuple[Any, ...], list[int]]]:
         """For each record, the numbers in its head and the edges of its parts."""
@@ -81,6 +80,13 @@ class Layout:
     @cached_property
     def _table_type(self) -> np.dtype[Any]:
         return np.dtype([(name, f"<{code}") for name, code in zip(self._table_names, self._codes, strict=True)])
+
+    def _batch(self, buffer: Bytes, starts: Ints) -> "_Batch":
+        table = _rows_at(buffer, starts, self.head.size).view(self._table_type)
+        edges = [starts + self.head.size]
+        for name in self._table_names[self._sizes_at :]:
+            edges.append(edges[-1] + table[name])
+        return _Batch(self, buffer, starts, table, edges)
 
     def _selected(self, columns: Columns) -> "_Node":
         if columns is None or not isinstance(self._root, _Dict):
@@ -156,10 +162,13 @@ class _Node:
     def decode(self, buffer: memoryview, numbers: tuple[Any, ...], edges: list[int]) -> Any:
         return None
 
-    def stack(self, batch: _Batch) -> Any:
+    def values(self, batch: _Batch) -> list[Any]:
+        """What `decode` gives for each record."""
         buffer = batch.buffer.data
-        records = batch.layout.records(buffer, batch.starts.tolist())
-        return Unstacked([self.decode(buffer, *record) for record in records])
+        return [self.decode(buffer, *record) for record in batch.layout.records(buffer, batch.starts.tolist())]
+
+    def stack(self, batch: _Batch) -> Any:
+        return Unstacked(self.values(batch))
 
 
 class _Number(_Node):
@@ -168,6 +177,9 @@ class _Number(_Node):
 
     def decode(self, buffer: memoryview, numbers: tuple[Any, ...], edges: list[int]) -> Any:
         return numbers[self._place]
+
+    def values(self, batch: _Batch) -> list[Any]:
+        return list(batch.table[f"f{self._place}"].tolist())
 
     def stack(self, batch: _Batch) -> Any:
         return batch.table[f"f{self._place}"].copy()
@@ -180,15 +192,15 @@ class _Part(_Node):
     def decode(self, buffer: memoryview, numbers: tuple[Any, ...], edges: list[int]) -> Any:
         return _PART_DECODERS[self._name](buffer[edges[self._part] : edges[self._part + 1]])
 
-    def stack(self, batch: _Batch) -> Any:
+    def values(self, batch: _Batch) -> list[Any]:
         buffer, decode = batch.buffer.data, _PART_DECODERS[self._name]
         spans = zip(batch.edges[self._part].tolist(), batch.edges[self._part + 1].tolist(), strict=True)
         if self._name == "str" and len(buffer) < _SHORT_RECORD_BYTES * len(batch.starts):
             # Slicing one text is several times as fast as decoding each. Latin-1 keeps a character for every byte.
             whole = str(buffer, "latin-1")
             texts = [whole[start:stop] for start, stop in spans]
-            return Unstacked([text if text.isascii() else decode(memoryview(text.encode("latin-1"))) for text in texts])
-        return Unstacked([decode(buffer[start:stop]) for start, stop in spans])
+            return [text if text.isascii() else decode(memoryview(text.encode("latin-1"))) for text in texts]
+        return [decode(buffer[start:stop]) for start, stop in spans]
 
 
 class _ArrayNode(_Node):
@@ -209,12 +221,25 @@ class _ArrayNode(_Node):
             return to_tensor(values, self._dtype_name)
         return values[()] if self._kind == "scalar" else values
 
+    def values(self, batch: _Batch) -> list[Any]:
+        rows = self._rows(batch) if len(batch.buffer) < _SHORT_RECORD_BYTES * len(batch.starts) else None
+        if rows is None or (rows.ndim == 1) != (self._kind == "scalar"):
+            return super().values(batch)
+        if self._kind == "scalar":
+            return list(rows)
+        arrays = list(map(np.ndarray.copy, rows))
+        return [to_tensor(each, self._dtype_name) for each in arrays] if self._kind == "tensor" else arrays
+
     def stack(self, batch: _Batch) -> Any:
+        rows = self._rows(batch)
+        return Unstacked(super().values(batch)) if rows is None else rows
+
+    def _rows(self, batch: _Batch) -> NDArray[Any] | None:
         dimensions = [batch.table[f"f{place}"] for place in self._dimensions]
         starts = batch.edges[self._part]
         size = int(batch.edges[self._part + 1][0] - starts[0])
         if not (self._stacks and size) or any((each != each[0]).any() for each in dimensions):
-            return super().stack(batch)
+            return None
         return _rows_at(batch.buffer, starts, size).view(self._dtype).reshape(-1, *(each[0] for each in dimensions))
 
 
@@ -224,6 +249,13 @@ class _Dict(_Node):
 
     def decode(self, buffer: memoryview, numbers: tuple[Any, ...], edges: list[int]) -> Any:
         return {key: child.decode(buffer, numbers, edges) for key, child in self.children.items()}
+
+    def values(self, batch: _Batch) -> list[Any]:
+        samples: list[dict[str | int, Any]] = [{} for _ in range(len(batch.starts))]
+        for key, child in self.children.items():
+            for sample, value in zip(samples, child.values(batch), strict=True):
+                sample[key] = value
+        return samples
 
     def stack(self, batch: _Batch) -> Any:
         return {key: child.stack(batch) for key, child in self.children.items()}
@@ -235,6 +267,10 @@ class _Sequence(_Node):
 
     def decode(self, buffer: memoryview, numbers: tuple[Any, ...], edges: list[int]) -> Any:
         return self._kind([child.decode(buffer, numbers, edges) for child in self._children])
+
+    def values(self, batch: _Batch) -> list[Any]:
+        columns = [child.values(batch) for child in self._children]
+        return list(map(self._kind, zip(*columns, strict=True))) if columns else super().values(batch)
 
     def stack(self, batch: _Batch) -> Any:
         return self._kind([child.stack(batch) for child in self._children])

@@ -130,15 +130,18 @@ class NativeReader(Reader):
         stops = sizes.cumsum()
         starts = stops - sizes
         samples: list[Any] = [None] * len(chunks)
-        places_by_hash: dict[int, list[int]] = {}
-        for place, layout_hash in enumerate(layout_hashes(content, starts).tolist()):
-            places_by_hash.setdefault(layout_hash, []).append(place)
-        for layout_hash, places in places_by_hash.items():
+        hashes = layout_hashes(content, starts)
+        order = hashes.argsort(kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(hashes[order])) + 1) if len(order) > 1 else [order]:
             first = places[0]
-            layout = self._layout(layout_hash, int(chunks[first]), content[starts[first] : stops[first]])
-            decoded = layout.decode(content.data, starts[places].tolist(), columns)
-            for place, sample in zip(places, decoded, strict=True):
-                samples[place] = _with_list_cells(sample, self._list_columns) if self._list_columns else sample
+            layout = self._layout(int(hashes[first]), int(chunks[first]), content[starts[first] : stops[first]])
+            decoded = layout.decode(content, starts[places], columns)
+            if self._list_columns:
+                decoded = [_with_list_cells(sample, self._list_columns) for sample in decoded]
+            if len(decoded) == len(samples):
+                return decoded
+            for place, sample in zip(places.tolist(), decoded, strict=True):
+                samples[place] = sample
         return samples
 
     def _layout(self, layout_hash: int, chunk: int, record: Bytes) -> Layout:

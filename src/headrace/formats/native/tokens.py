@@ -89,3 +89,14 @@ def as_sample(arrays: dict[TokenColumn, Tokens], *, stacked: bool = False) -> An
         for column, tokens in arrays.items()
     }
     return values.get(None, values)
+
+
+def as_samples(arrays: dict[TokenColumn, Tokens]) -> list[Any]:
+    """`as_sample` of each row. Each has memory of its own."""
+    fields = {}
+    for column, rows in arrays.items():
+        copies = list(map(np.ndarray.copy, rows))
+        fields[column.key] = [to_tensor(each, column.dtype) for each in copies] if column.kind == "tensor" else copies
+    if None in fields:
+        return fields[None]
+    return [dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]

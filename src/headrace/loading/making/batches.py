@@ -1,6 +1,6 @@
 """Makes batches from tickets. It keeps no position, so any process can make any batch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -48,12 +48,12 @@ class BatchRequest(NamedTuple):
         return BatchRequest(draws, [each.draws.shape[1] for each in tickets], [each[1:4] for each in tickets], hints)
 
 
-class BatchResult(NamedTuple):
-    batches: Iterable[Any]
+class Report(NamedTuple):
+    """What a process has met with since its last report."""
+
     replaced: list[str]
     seconds: dict[str, float]
-    counts: dict[str, int]
-    """What a worker has counted. It is empty for batches made in the loader's own process."""
+    has_drawn_unseeded: bool
 
 
 class BatchMaker:
@@ -65,12 +65,16 @@ class BatchMaker:
         batch_transform: Transform | None,
         *,
         masks: bool,
+        seed_samples: bool,
     ) -> None:
         self._seed, self._masks = stream.seed, masks
         self._collate_fn = None if collate_fn is default_collate else collate_fn
-        self._samples = SampleMaker(catalog, stream, takes_ready_batches=self._collate_fn is not None)
+        self._samples = SampleMaker(
+            catalog, stream, takes_ready_batches=self._collate_fn is not None, seeds=seed_samples
+        )
         self._transforms = as_functions("batch_transform", batch_transform)
         self.runs_user_code = catalog.runs_user_code or self._collate_fn is not None or bool(self._transforms)
+        self._replaced: list[str] = []
         self.forget_generators()
         self._stacks = self._samples.can_stack and self._collate_fn is None
         # Trying to stack samples that differ wastes a read, so stop once that fails more often than it works.
@@ -79,6 +83,10 @@ class BatchMaker:
         # pay to fault its pages in again. This block is never touched, so it costs nothing.
         np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
+    def report(self) -> Report:
+        replaced, self._replaced = self._replaced, []
+        return Report(replaced, meter.take_seconds(), self._samples.has_drawn_unseeded)
+
     def forget_generators(self) -> None:
         """Between passes, the user's code may have been given new ones."""
         self._samples.generators.clear()
@@ -86,42 +94,52 @@ class BatchMaker:
         self._transform_generators = Generators(self._transforms)
 
     def batches_per_request(self, batch_size: int) -> int:
-        if not self._stacks:
+        if not (self._stacks or self._samples.reads_ahead):
             return 1
         sources = len(self._samples.catalog.sources)
         fitting = _BYTES_READ_AT_ONCE * min(sources, 4) / self._samples.largest_bytes
         return max(1, int(min(_SAMPLES_READ_AT_ONCE * min(sources, 8), fitting) / batch_size))
 
-    def make(self, request: BatchRequest, allocate: Allocate | None = None) -> BatchResult:
-        """A worker passes `allocate`, so that large tensors are collated straight into its slot."""
-        replaced: list[str] = []
-        with meter.timing("transform" if self.runs_user_code and not self._stacks else "decode"):
-            batches = self._batches(request, replaced, allocate)
-            batches = list(batches) if allocate else batches
-        return BatchResult(batches, replaced, meter.take_seconds(), {})
+    def make(self, request: BatchRequest, allocate: Allocate | None = None) -> Iterator[Any]:
+        """The samples are read now, and the user's code runs on each batch when that is taken.
 
-    def make_one(self, ticket: Ticket) -> Any:
-        (batch,) = self.make(BatchRequest.of([ticket], NO_HINTS)).batches
-        return batch
-
-    def _batches(self, request: BatchRequest, replaced: list[str], allocate: Allocate | None) -> Iterable[Any]:
-        batches: Iterable[Any]
+        A worker passes `allocate`, so that large tensors are collated straight into its slot.
+        """
         rows = [slice(*edges) for edges in pairwise(accumulate(request.sizes, initial=0))]
-        stack, draws = self._stacked(request), request.draws
-        if stack is not None:
-            # A worker's slot gives each batch memory of its own.
-            batches = batches_from_stack(stack, rows, self._field(draws), copies=len(rows) > 1 and not allocate)
-        else:
-            batches, draws = [], draws.copy()  # It will tell which samples were replaced.
-            for each, (_, step, part) in zip(rows, request.labels, strict=True):
-                samples = self._samples.samples(draws[:, each], replaced, request.hints, step)
-                with collating_into(allocate):
-                    batches.append(self._collated(samples, draws[:, each], step, part))
+        draws = request.draws.copy()  # It will tell which samples were replaced.
+        with meter.timing("decode"):
+            stack = self._stacked(request)
+            if stack is not None:
+                # A worker's slot gives each batch memory of its own.
+                batches = batches_from_stack(stack, rows, self._field(draws), copies=len(rows) > 1 and not allocate)
+            else:
+                stored = self._samples.read(draws, request.hints)
+                batches = (
+                    self._batch(draws[:, each], stored and stored[each], label, request.hints, allocate)
+                    for each, label in zip(rows, request.labels, strict=True)
+                )
         if self._transforms:
             batches = map(self._transformed, batches, [draws[:, each] for each in rows], request.labels)
         if self._masks:
             batches = map(with_mask, batches, [real for real, _, _ in request.labels], request.sizes)
         return batches
+
+    def make_one(self, ticket: Ticket) -> Any:
+        return next(self.make(BatchRequest.of([ticket], NO_HINTS)))
+
+    def _batch(
+        self,
+        draws: Draws,
+        stored: list[Any] | None,
+        label: tuple[int, int, int],
+        hints: ReadHints,
+        allocate: Allocate | None,
+    ) -> Any:
+        _, step, part = label
+        with meter.timing("transform" if self.runs_user_code else "decode"):
+            samples = self._samples.samples(draws, self._replaced, hints, step, stored)
+            with collating_into(allocate):
+                return self._collated(samples, draws, step, part)
 
     def _stacked(self, request: BatchRequest) -> Any | None:
         is_huge = request.draws.shape[1] * self._samples.largest_bytes > MOST_BYTES_READ_AT_ONCE
@@ -140,15 +158,15 @@ class BatchMaker:
         if type(self._collate_fn) is PadCollate and isinstance(samples, list):
             return padded_batch(self._collate_fn, samples, self._field(draws))
         key = hash_key(_COLLATE_SEEDS, self._seed, step, part)
-        with self._collate_generators.seeded(key), self._samples.scope(draws, [key], step):
-            return self._collate_fn(samples)
+        with self._samples.scope(draws, lambda _: key, step):
+            return self._collate_generators.call_seeded(key, self._collate_fn, samples)
 
     def _transformed(self, batch: Any, draws: Draws, label: tuple[int, int, int]) -> Any:
         _, step, part = label
         key = hash_key(_BATCH_TRANSFORM_SEEDS, self._seed, step, part)
-        with meter.timing("transform"), self._transform_generators.seeded(key), self._samples.scope(draws, [key], step):
+        with meter.timing("transform"), self._samples.scope(draws, lambda _: key, step):
             try:
-                batch = apply(self._transforms, batch)
+                batch = self._transform_generators.call_seeded(key, apply, self._transforms, batch)
             except HeadraceError:
                 raise
             except Exception as error:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from headrace.arguments import optional_number, whole_number
+from headrace.arguments import optional_number, true_or_false, whole_number
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import ListCell
 from headrace.loading.making.collation import collate, new_batch
@@ -23,8 +25,8 @@ _NUMBERS = (int, float, np.number, np.bool_)
 class PadCollate:
     """A `collate_fn` for samples of uneven length. It pads sequences at their end, to the batch's longest.
 
-    A sequence is a list of numbers, an array or a tensor. It is padded if its length varies in the batch, if an
-    argument names its field, or if it has one dimension and `pad_values` is no dict.
+    A sequence is a list of numbers, a field's list of such lists, an array or a tensor. It is padded if its length
+    varies in the batch, if an argument names its field, or if it has one dimension and `pad_values` is no dict.
 
     Args:
         pad_values: One value for all, or `{field: value}`. Where none is given it is 0, but -100 for integers named
@@ -53,8 +55,7 @@ class PadCollate:
             whole_number("axis", axis, least=-_MOST_AXES)
         if self.pad_values is not None and not all(isinstance(each, _NUMBERS) for each in _values(self.pad_values)):
             raise HeadraceError(f"pad_values must be a number or {{field: number}}, but is {brief(self.pad_values)}.")
-        if not isinstance(self.lengths, bool):
-            raise HeadraceError(f"lengths must be True or False, but is {brief(self.lengths)}.")
+        true_or_false("lengths", self.lengths)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return padded_batch(self, samples, WHOLE_SAMPLE)
@@ -86,6 +87,11 @@ class _Sequences:
         if len({each.dtype for each in tensors}) > 1:
             tensors = list(map(torch.from_numpy, widened(tensors, field)))
         first = max(tensors, key=torch.Tensor.dim)
+        if first.ndim > 1:  # An empty list, as of an image without boxes, has the others' shape.
+            empty = first.new_empty(0, *first.shape[1:])
+            tensors = [
+                empty if type(own) is list and not own else each for own, each in zip(values, tensors, strict=True)
+            ]
         self._value, self._limit = _for_field(options.pad_values, key), _for_field(options.max_length, key)
         self.is_labels = key == "labels" and not (first.is_floating_point() or first.dtype == torch.bool)
         if self._value is None:
@@ -152,7 +158,7 @@ def _plan(
                 "Make each an array in a transform, or leave it out with columns=."
             )
         return partial(list, values)
-    if all(map(_is_sequence, values)):
+    if all(_is_sequence(each) or (field.keys and _is_nested(each)) for each in values):
         found.append(_Sequences(options, values, field, key))
         return found[-1]
     if isinstance(first, tuple | list) and all(type(v) is type(first) and len(v) == len(first) for v in values):
@@ -187,8 +193,23 @@ def _check_one_limit(limit: int, padded: Sequence[_Sequences]) -> None:
 def _as_tensor(value: Any, field: Field, row: int) -> torch.Tensor:
     if isinstance(value, list):
         own = Field(lambda _: field.name_sample(row), field.keys)
-        value = array_of(value, own) if value else np.empty(0, np.int64)
-    return torch.as_tensor(value)
+        value = _array_of_lists(value, own)
+    is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable  # torch would warn.
+    return torch.as_tensor(value.copy() if is_read_only else value)
+
+
+def _array_of_lists(items: list[Any], field: Field) -> NDArray[Any]:
+    shape = [len(items)]
+    while items and type(items[0]) is list:
+        if any(type(each) is not list or len(each) != len(items[0]) for each in items):
+            raise field.refusal(
+                RuntimeError,
+                f"it holds lists of uneven length in {field.name_sample(0)}. To pad each as a sequence of its own, "
+                "make it a tuple in a transform.",
+            )
+        shape.append(len(items[0]))
+        items = list(chain.from_iterable(items))
+    return (array_of(items, field) if items else np.empty(0, np.int64)).reshape(shape)
 
 
 def _values(option: Any) -> list[Any]:
@@ -214,6 +235,13 @@ def _is_sequence(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim > 0 and value.dtype.kind in "biufc"
     return isinstance(value, torch.Tensor) and value.ndim > 0
+
+
+def _is_nested(value: Any) -> bool:
+    """A list of lists of numbers, which is how JSON and Hugging Face's datasets hold an array."""
+    return type(value) is list and all(
+        type(each) is list and (_is_sequence(each) or _is_nested(each)) for each in value
+    )
 
 
 def _keys_in(sample: Any) -> set[Any]:

@@ -3,15 +3,15 @@
 import pickle
 import random
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from headrace.compat.torch import replace_tensor_stacking, set_worker_info
-from headrace.loading.making.batches import BatchMaker
+from headrace.loading.making.batches import BatchMaker, BatchRequest, Report
 from headrace.loading.making.collation import stack_in_worker
 from headrace.loading.making.slots import Slot
 from headrace.system.channels import Channel
@@ -37,6 +37,13 @@ class WorkerSetup:
     @property
     def runs_user_code(self) -> bool:
         return self.maker.runs_user_code or self.init_fn is not None
+
+
+class Ending(NamedTuple):
+    report: Report
+    counts: dict[str, int]
+    failure: bytes | None
+    """Why the request's remaining batches are missing. It is raised when the loop comes to them."""
 
 
 def serve(setup: WorkerSetup, number: int, channel: Channel) -> None:
@@ -76,9 +83,19 @@ def _set_up(setup: WorkerSetup, number: int) -> None:
 
 
 def _make_into(slot: Slot, maker: BatchMaker) -> None:
-    result = maker.make(slot.take(), slot.allocate)
+    (request,) = slot.take()
     with meter.timing("hand-over"):  # It is reported with the next result.
-        slot.put(result._replace(counts=meter.counts(reset=True)))
+        slot.put(_answer(maker, request, slot))
+
+
+def _answer(maker: BatchMaker, request: BatchRequest, slot: Slot) -> Iterator[Any]:
+    """The batches, and then an `Ending`."""
+    failure = None
+    try:
+        yield from maker.make(request, slot.allocate)
+    except Exception as error:
+        failure = _failure(error)
+    yield Ending(maker.report(), meter.counts(reset=True), failure)
 
 
 def _failure(error: Exception) -> bytes:

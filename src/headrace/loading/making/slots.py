@@ -7,7 +7,7 @@ limits other loaders. Here a worker collates straight into a slot, and the loade
 import pickle
 import pkgutil
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,7 @@ from headrace.compat.torch import reduce_storage
 from headrace.formats.common.tensors import TENSOR_DTYPES, from_tensor, to_tensor
 from headrace.system.shared_file import SharedFile
 
-_HEAD = struct.Struct("QQ")
+_HEAD = struct.Struct("Q")
 _ALIGNMENT = 64
 # Smaller buffers are copied, so that keeping a batch's labels keeps no slot.
 _LARGE_BYTES = 1 << 17
@@ -28,14 +28,14 @@ _MOST_STORAGE_PER_BYTE = 4
 class Slot(SharedFile):
     """The two processes must take turns.
 
-    | where the pickle and the table start | large buffers | the pickle | the table of the large buffers |
+    | where the table starts | for each value: its large buffers, its pickle | the table of where all those are |
     """
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor)
         self._end = _HEAD.size
         self._allocated: list[tuple[int, int, int]] = []
-        """The address, start and size of each buffer that is already in place for the next `put`."""
+        """The address, start and size of each buffer that is already in place for a value that is yet to be put."""
 
     def allocate(self, size: int) -> memoryview | None:
         """Memory for a part of the next value, which `put` then doesn't copy. None if it is too small to matter."""
@@ -46,33 +46,41 @@ class Slot(SharedFile):
         self._allocated.append((_address(view), start, size))
         return view
 
-    def put(self, value: Any) -> None:
+    def put(self, values: Iterable[Any]) -> None:
+        """Each is written before the next is made, since the code that makes them may use its memory again."""
+        try:
+            table = list(map(self._write, values))
+            table_start = self._append([pickle.dumps(table)])
+            _HEAD.pack_into(self.memory, 0, table_start)
+        finally:
+            self._end, self._allocated = _HEAD.size, []
+
+    def take(self, *, as_views: bool = False) -> list[Any]:
+        """The values that the other process has put. Their large buffers are copies, or views of the slot."""
+        self.map_all()
+        (table_start,), values = _HEAD.unpack_from(self.memory), []
+        for pickle_start, places in pickle.loads(self.memory[table_start:]):
+            buffers = [self.view(start, size) for start, size in places]
+            buffers = buffers if as_views else [np.array(each).data for each in buffers]
+            values.append(pickle.loads(self.memory[pickle_start:], buffers=buffers))
+        return values
+
+    def _write(self, value: Any) -> tuple[int, list[tuple[int, int]]]:
         pieces: list[Any] = []
-        table: list[tuple[int, int]] = []
+        places: list[tuple[int, int]] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
             content = buffer.raw()
             if content.readonly or len(content) < _LARGE_BYTES:
                 return True
-            table.append((self._start_of(content) or self._append([content]), len(content)))
+            places.append((self._start_of(content) or self._append([content]), len(content)))
             return False
 
-        try:
-            # The pickler passes long bytes and buffers on as they are, so each is copied once.
-            _Pickler(SimpleNamespace(write=pieces.append), stays_inside).dump(value)
-            pickle_start = self._append([pickle.PickleBuffer(each).raw() for each in pieces])
-            table_start = self._append([pickle.dumps(table)])
-            _HEAD.pack_into(self.memory, 0, pickle_start, table_start)
-        finally:
-            self._end, self._allocated = _HEAD.size, []
-
-    def take(self, *, as_views: bool = False) -> Any:
-        """The value that the other process has put. Its large buffers are copies, or views of the slot."""
-        self.map_all()
-        pickle_start, table_start = _HEAD.unpack_from(self.memory)
-        buffers = [self.view(start, size) for start, size in pickle.loads(self.memory[table_start:])]
-        buffers = buffers if as_views else [np.array(each).data for each in buffers]
-        return pickle.loads(self.memory[pickle_start:], buffers=buffers)
+        # The pickler passes long bytes and buffers on as they are, so each is copied once.
+        _Pickler(SimpleNamespace(write=pieces.append), stays_inside).dump(value)
+        # If a later value uses this one's memory again, it gets a copy.
+        self._allocated = []
+        return self._append([pickle.PickleBuffer(each).raw() for each in pieces]), places
 
     def _start_of(self, content: memoryview) -> int | None:
         for address, start, size in self._allocated:

@@ -21,7 +21,6 @@ from headrace.loading.making.statistics import Statistics
 from headrace.loading.making.workers import Workers
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Position, Schedule, Ticket
-from headrace.order.streams import Stream
 from headrace.system.failures import raise_if_system_fault
 from headrace.system.runtime import runtime
 
@@ -35,6 +34,7 @@ class MakingOptions:
     dataset: Any
     collate_fn: Collate | None
     batch_transform: Transform | None
+    seed_samples: bool
     num_workers: int
     prefetch_factor: int | None
     persistent_workers: bool
@@ -70,7 +70,7 @@ class Supply:
                 "Pass seed= in its place, with the same number on every rank."
             )
         owner, closings = os.getpid(), self._closings
-        hooks = options.collate_fn, options.batch_transform, options.worker_init_fn
+        hooks = options.collate_fn, options.batch_transform, options.seed_samples, options.worker_init_fn
         key = owner, catalog, schedule.stream, schedule.pad_last, schedule.topology.rank, options.num_workers, hooks
         pipeline = None
 
@@ -132,25 +132,17 @@ class Supply:
             else:
                 idle.close()
         maker = BatchMaker(
-            catalog, schedule.stream, options.collate_fn, options.batch_transform, masks=schedule.pad_last
+            catalog,
+            schedule.stream,
+            options.collate_fn,
+            options.batch_transform,
+            masks=schedule.pad_last,
+            seed_samples=options.seed_samples,
         )
         # The user's code may read what the loop sets between epochs, such as a number in shared memory.
         crosses_epochs = options.persistent_workers and not maker.runs_user_code
         workers = workers or _start_workers(maker, schedule, start, options)
         return Pipeline(catalog, schedule, start, maker, workers, crosses_epochs=crosses_epochs)
-
-
-def make_batch(
-    catalog: Catalog,
-    stream: Stream,
-    ticket: Ticket,
-    collate_fn: Collate | None,
-    batch_transform: Transform | None,
-    *,
-    masks: bool,
-) -> Any:
-    """One batch, made in this process."""
-    return BatchMaker(catalog, stream, collate_fn, batch_transform, masks=masks).make_one(ticket)
 
 
 def _start_workers(maker: BatchMaker, schedule: Schedule, start: Position, options: MakingOptions) -> Workers | None:

@@ -3,14 +3,15 @@
 import multiprocessing
 import pickle
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import Any, NoReturn
 
 from headrace.errors import HeadraceError
-from headrace.loading.making.batches import BatchRequest, BatchResult
+from headrace.loading.making.batches import BatchRequest, Report
 from headrace.loading.making.serving import DONE, DONE_BUT_SLOT_KEPT, WorkerSetup, serve
 from headrace.loading.making.slots import Slot
 from headrace.loading.making.watchdog import watchdog
@@ -74,7 +75,7 @@ class Workers:
         self._collect_returned_slots()
         is_new = not self._free[worker]
         key, slot = (self._unused_key(worker), Slot(memory_file())) if is_new else self._free[worker].popitem()
-        slot.put(request)
+        slot.put([request])
         self._children[worker].channel.send(key, slot.descriptor if is_new else None)
         self._pending.append(_Loan(worker, key, slot))
 
@@ -82,15 +83,19 @@ class Workers:
         """Whether the oldest request is answered, or its worker dead, within this time."""
         return self._children[self._pending[0].worker].wait(seconds)
 
-    def receive(self, awaited: str, timeout: float) -> BatchResult:
+    def receive(self, awaited: str, timeout: float) -> tuple[Iterator[Any], Report]:
         """The result of the oldest request."""
         loan = self._answered(awaited, timeout)
         self._collect_returned_slots()
         with meter.timing("hand-over"):
-            result: BatchResult = loan.slot.take(as_views=len(self._lent) < MOST_SLOTS_LENT)
+            batches = deque(loan.slot.take(as_views=len(self._lent) < MOST_SLOTS_LENT))
         self._lent.append(loan)
-        meter.count(result.counts)
-        return result
+        report, counts, failure = batches.pop()
+        meter.count(counts)
+        return _batches_then_failure(batches, failure), report
+
+    def start_with_first(self) -> None:
+        self._turn = 0
 
     def discard_pending(self, timeout: float) -> bool:
         """Wait for the results that nobody wants any more. False if the workers are not fit for further use."""
@@ -100,7 +105,6 @@ class Workers:
                     self._lent.append(self._answered("an unwanted batch", timeout))
         except Exception:
             return False
-        self._turn = 0
         return all(child.process.is_alive() for child in self._children)
 
     def close(self) -> None:
@@ -126,8 +130,7 @@ class Workers:
         if answer is None:
             raise _runtime_error(f"The worker that was making {awaited} {child.cause_of_death()}")
         if answer not in (DONE, DONE_BUT_SLOT_KEPT):
-            error, trace = pickle.loads(answer)
-            raise pickle.loads(error) from WorkerTracebackError(f"\n{trace}")
+            _raise(answer)
         loan.forks = runtime.forks if answer == DONE else None
         return loan
 
@@ -142,6 +145,18 @@ class Workers:
         """The key of a slot that was given up comes first, so that the worker lets go of that slot too."""
         used = {loan.key for loan in (*self._pending, *self._lent) if loan.worker == worker}
         return next(key for key in (b"%d" % number for number in count()) if key not in used)
+
+
+def _batches_then_failure(batches: deque[Any], failure: bytes | None) -> Iterator[Any]:
+    while batches:
+        yield batches.popleft()  # A batch that is kept here would keep its slot.
+    if failure:
+        _raise(failure)
+
+
+def _raise(failure: bytes) -> NoReturn:
+    error, trace = pickle.loads(failure)
+    raise pickle.loads(error) from WorkerTracebackError(f"\n{trace}")
 
 
 def _runtime_error(message: str) -> HeadraceError:
