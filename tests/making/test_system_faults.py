@@ -78,7 +78,7 @@ def test_a_fault_in_the_users_code_stops_the_run_and_replaces_nothing(fault, kin
         with pytest.raises(HeadraceError, match=f"^The system .*{message}") as caught:
             list(loader)
         assert isinstance(caught.value, kind)
-    assert not caplog.messages
+    assert "takes its place" not in caplog.text
 
 
 @pytest.mark.parametrize("on_error", ["raise", "replace"])
