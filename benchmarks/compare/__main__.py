@@ -1,179 +1,116 @@
-"""python -m benchmarks.compare [--minio PROGRAM] [--mosaic-python PYTHON] [--chart FILE] [--only WORD ...]"""
+"""Time headrace beside other loaders. `python -m benchmarks.compare.report` makes the tables and the chart."""
 
 import argparse
 import json
-import os
-import shutil
-import subprocess
 import sys
 import tempfile
+import time
+from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from benchmarks.compare import report
-from benchmarks.compare.bucket import Bucket, minio_bucket
-from benchmarks.compare.data import DATASETS
+from benchmarks.compare.bench import Bench
+from benchmarks.compare.rows import PEERS, READING, ROWS, Job, Row
 
-PEERS = ("LitData", "Mosaic", "HF datasets", "WebDataset")
-OURS = ("headrace", "baseline")
-EVERYONE = (*OURS, *PEERS)
-WITH_LIMIT = (*EVERYONE, "limit")
-ON_S3 = (*OURS, "LitData", "Mosaic", "WebDataset")
-SECONDS_FOR_A_WARM_TRIAL = 1.5
+LIBRARIES = ("headrace", "baseline", *PEERS, "torch", "limit")
+CLOSE = 0.75
+"""The second fastest peer of a heat goes on if it had this share of the fastest one's rate."""
 
 
-@dataclass(frozen=True)
-class Work:
-    title: str
-    data: str
-    workers: int
-    libraries: tuple[str, ...]
-    target: float | None = None
-    start: str = "warm"
-    """"warm": in the page cache. "fresh": as it was written. "cold": not in the page cache. "s3": in MinIO alone."""
-    against_limit: bool = False
+class Run:
+    """Peers first run a short heat, and only the fastest get full trials."""
+
+    def __init__(self, bench: Bench, options: argparse.Namespace) -> None:
+        self._bench, self._options = bench, options
+        self._heats: dict[Job, dict[str, Any]] = {}
+        self._trials: dict[Job, list[dict[str, Any]]] = defaultdict(list)
+        self._seconds: dict[Job, float] = {}
+
+    def repeat(self, row: Row, number: int, deadline: float) -> report.Result:
+        """Give each of the row's jobs its trial of that number, if there is time for all of them."""
+        others = {label: job for label, job in row.other_jobs().items() if self._bench.can_run(job)}
+        peers = list(filter(self._bench.can_run, row.peer_jobs()))
+        jobs = others | {job.label: job for job in self._finalists(peers)}
+        due = [job for job in jobs.values() if len(self._trials[job]) == number]
+        if number == 0 or time.monotonic() + sum(self._seconds[job] for job in due) < deadline:
+            for job in due:  # In turns, so that a slow minute of the machine falls on all alike.
+                began = time.monotonic()
+                self._trials[job].append(self._bench.trial(job))
+                self._seconds[job] = time.monotonic() - began
+            self._bench.forget_writing()
+        heats = {job.label: self._heats[job] for job in peers if job in self._heats}
+        trials = {label: self._trials[job] for label, job in jobs.items()}
+        return report.Result(row.name, self._options.size, trials, heats)
+
+    def _finalists(self, peers: list[Job]) -> list[Job]:
+        if len(peers) <= 2 or peers[0].start == "write" or self._options.no_heats:
+            return peers
+        for job in peers:
+            if job not in self._heats:
+                self._heats[job] = self._bench.trial(job, heat=True)
+
+        def ranked(measure: str) -> list[tuple[float, Job]]:
+            rates = [(self._heats[job][measure], job) for job in peers if measure in self._heats[job]]
+            return sorted(rates, key=lambda pair: -pair[0])
+
+        # A short heat is hard on a peer that starts slowly, so its rate after the start counts too.
+        steady, first = ranked("later") or ranked("flowing"), ranked("first")
+        chosen = [job for rate, job in steady[:2] if rate >= CLOSE * steady[0][0]] + [job for _, job in first[:1]]
+        return list(dict.fromkeys(chosen))
 
 
-WORKS = (
-    Work("Token blocks, 0 workers", "tokens", 0, WITH_LIMIT, 3),
-    Work("Token blocks, 2 workers", "tokens", 2, EVERYONE, 3),
-    Work("Token blocks in zstd, first epoch", "tokens-zstd", 0, (*OURS, "LitData", "Mosaic"), 2, "fresh"),
-    Work("Small dicts, 0 workers", "dicts", 0, WITH_LIMIT, 5),
-    Work("Small dicts, 2 workers", "dicts", 2, EVERYONE, 4),
-    Work("Large bytes, 0 workers", "bytes", 0, EVERYONE),
-    Work("Large bytes, 2 workers", "bytes", 2, EVERYONE, 2),
-    Work("JPEGs decoded by the transform", "jpegs", 2, WITH_LIMIT, 0.95, against_limit=True),
-    Work("JPEGs stored as images", "images", 2, EVERYONE, 1.15),
-    Work("Token blocks, cold page cache", "tokens", 0, (*OURS, "LitData"), None, "cold"),
-    Work("Token blocks from MinIO", "tokens", 2, ON_S3, 2, "s3"),
-    Work("Large bytes from MinIO", "bytes", 2, ON_S3, 2, "s3"),
-    Work("8 video frames from MinIO", "video", 2, (*OURS, "LitData", "WebDataset"), None, "s3"),
-)
-WRITING_TARGET, FIRST_BATCH_TARGET = 1.5, 4
-
-
-class Bench:
-    def __init__(self, stack: ExitStack, arguments: argparse.Namespace) -> None:
-        self._stack, self._arguments = stack, arguments
-        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-benchmark-")))
-        self._bucket: Bucket | None = None
-        if arguments.minio:
-            self._bucket = stack.enter_context(minio_bucket(arguments.minio, self._folder / "minio"))
-        self._servers: dict[str, subprocess.Popen[str]] = {}
-        self._uploaded: dict[Path, str] = {}
-        self.results: list[report.Result] = []
-
-    def can_run(self, library: str) -> bool:
-        needed = {"Mosaic": self._arguments.mosaic_python, "baseline": self._arguments.baseline}.get(library, True)
-        return library in self._arguments.libraries and bool(needed)
-
-    def time_writing(self, data: str, libraries: list[str]) -> None:
-        trials: dict[str, list[Any]] = {library: [] for library in libraries}
-        for _ in range(self._arguments.write_repeats):
-            for library in trials:
-                shutil.rmtree(self._place(library, data), ignore_errors=True)
-                os.sync()
-                trials[library].append(
-                    self._ask(library, action="write", data=data, location=str(self._place(library, data)))
-                )
-        self._record(report.Result(f"Writing {data}", "overall", WRITING_TARGET, trials))
-
-    def time_reading(self, work: Work) -> None:
-        if work.start == "s3" and self._bucket is None:
-            return
-        # In turns, so that a slow minute of the machine falls on all alike.
-        trials: dict[str, list[Any]] = {library: [] for library in filter(self.can_run, work.libraries)}
-        repeats = self._arguments.s3_repeats if work.start == "s3" else self._arguments.repeats
-        for _ in range(repeats):
-            for library in trials:
-                trials[library].append(self._read(library, work))
-        if work.start == "s3" and self._bucket and not DATASETS[work.data].transform:
-            prefix, count = f"headrace/{work.data}", DATASETS[work.data].count
-            gets = [{"overall": count / self._bucket.seconds_to_get(prefix)} for _ in range(repeats)]
-            self._record(report.Result(f"{work.title}, first batch", "first", FIRST_BATCH_TARGET, trials))
-            trials = trials | {"limit": gets}
-        measure = "steady" if work.start == "warm" else "overall"
-        self._record(report.Result(work.title, measure, work.target, trials, work.against_limit))
-
-    def discard(self, data: str) -> None:
-        for folder in self._folder.glob(f"*/{data}"):
-            shutil.rmtree(folder)
-
-    def _record(self, result: report.Result) -> None:
-        self.results.append(result)
-        print(report.details(result), flush=True)
-
-    def _place(self, library: str, data: str) -> Path:
-        return self._folder / library.replace(" ", "") / data
-
-    def _read(self, library: str, work: Work) -> Any:
-        folder = self._place(library, work.data)
-        location = str(folder)
-        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            if work.start == "fresh":  # Peers unpack their files in place.
-                location = str(shutil.copytree(folder, Path(scratch, "copy")))
-            elif work.start == "s3" and self._bucket:
-                if folder not in self._uploaded:
-                    self._uploaded[folder] = self._bucket.upload(folder, f"{folder.parent.name}/{work.data}")
-                location = self._uploaded[folder]
-            os.sync()
-            for file in filter(Path.is_file, folder.rglob("*")) if work.start in ("warm", "cold") else ():
-                with open(file, "rb", buffering=0) as opened:
-                    if work.start == "cold":
-                        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                    # Some machines drop pages that have been idle for a minute.
-                    while work.start == "warm" and opened.read(1 << 20):
-                        pass
-            seconds = SECONDS_FOR_A_WARM_TRIAL if work.start == "warm" else None
-            options = {"workers": work.workers, "cache": f"{scratch}/cache", "seconds": seconds}
-            return self._ask(library, action="read", data=work.data, location=location, **options)
-
-    def _ask(self, library: str, **request: Any) -> Any:
-        if library not in self._servers:
-            python = self._arguments.mosaic_python if library == "Mosaic" else sys.executable
-            quiet = {"HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
-            source = {"PYTHONPATH": str(self._arguments.baseline / "src")} if library == "baseline" else {}
-            server = subprocess.Popen(
-                [python, "-m", "benchmarks.compare.trial", library],
-                env=os.environ | quiet | source | {"OMP_NUM_THREADS": "1", "HF_HOME": str(self._folder / "hf")},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=None if self._arguments.verbose else subprocess.DEVNULL,
-                text=True,
-            )
-            self._servers[library] = self._stack.enter_context(server)
-        server = self._servers[library]
-        print(json.dumps(request), file=server.stdin, flush=True)
-        return json.loads(server.stdout.readline() or '{"error": "It could not be started. Try --verbose."}')
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"The rows are {', '.join(ROWS)}.")
+    add = parser.add_argument
+    add("rows", nargs="*", help="names or patterns, as in 'tokens-*'; by default every row but the 'write-*' ones")
+    add("--data", type=Path, help="keep the datasets in this folder, for later runs")
+    add("--make", action="store_true", help="only make the datasets")
+    add("--results", type=Path, help="a JSON file, in which this run's rows are added or replaced")
+    add("--size", type=float, default=1, help="this many times the usual number of samples")
+    add("--repeats", type=int, default=3)
+    add("--minutes", type=float, default=float("inf"), help="start no repeat that would end later than this")
+    add("--libraries", nargs="+", default=LIBRARIES, choices=LIBRARIES)
+    add("--no-heats", action="store_true", help="give every peer full trials, in every mode")
+    add("--baseline", type=Path, help="another checkout of headrace, to be timed beside this one")
+    add("--minio", help="the minio program; without it, nothing is read from S3")
+    add("--mosaic-python", help="a Python that has mosaicml-streaming; without it, Mosaic is left out")
+    add("--verbose", action="store_true", help="show what the libraries print")
+    options = parser.parse_args()
+    for pattern in options.rows:
+        if not any(fnmatch(name, pattern) for name in ROWS):
+            parser.error(f"No row matches {pattern!r}. {parser.epilog}")
+    if options.make and not options.data:
+        parser.error("--make needs --data, or the datasets would be deleted at once.")
+    return options
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Time headrace beside other loaders.")
-    parser.add_argument("--minio", help="the minio program; without it, nothing is read from S3")
-    parser.add_argument("--mosaic-python", help="a Python that has mosaicml-streaming; without it, Mosaic is left out")
-    parser.add_argument("--baseline", type=Path, help="another checkout of headrace, to be timed beside this one")
-    parser.add_argument("--only", nargs="+", default=list(DATASETS), choices=DATASETS, help="these datasets")
-    parser.add_argument("--libraries", nargs="+", default=WITH_LIMIT, choices=WITH_LIMIT)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--s3-repeats", type=int, default=3)
-    parser.add_argument("--write-repeats", type=int, default=3)
-    parser.add_argument("--chart", type=Path, help="draw the README's chart into this SVG file")
-    parser.add_argument("--verbose", action="store_true", help="show what the libraries print")
-    arguments = parser.parse_args()
+    options = parse()
+    rows = [row for row in ROWS.values() if any(fnmatch(row.name, each) for each in options.rows)] or READING
+    rows = [row for row in rows if options.minio or row.ours.start != "s3"]
+    results: dict[str, report.Result] = {}
     with ExitStack() as stack:
-        bench = Bench(stack, arguments)
-        for data in arguments.only:
-            works = [work for work in WORKS if work.data == data]
-            bench.time_writing(data, list(filter(bench.can_run, dict.fromkeys([*works[0].libraries, "limit"]))))
-            for work in works:
-                bench.time_reading(work)
-            bench.discard(data)
-    print(report.summary(bench.results, PEERS))
-    if arguments.chart:
-        report.draw(bench.results, PEERS, arguments.chart)
-    return int(any("error" in trial for result in bench.results for trial in result.trials.get("headrace", [])))
+        folder = options.data or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-benchmark-")))
+        bench = Bench(stack, folder, options)
+        jobs = [job for row in rows for job in (*row.other_jobs().values(), *row.peer_jobs()) if bench.can_run(job)]
+        if any(job.start == "s3" for job in jobs):
+            bench.start_minio()
+        for job in sorted(jobs, key=lambda job: job.start == "s3"):  # What is on the disk is then uploaded from there.
+            bench.make(job)
+        run, began = Run(bench, options), time.monotonic()
+        for number in range(0 if options.make else options.repeats):
+            for row in rows:
+                result = results[row.name] = run.repeat(row, number, began + 60 * options.minutes)
+                print(f"\nRepeat {number + 1}, at {time.monotonic() - began:.0f} s", report.details(result), sep="\n")
+                sys.stdout.flush()
+                if options.results:
+                    saved = json.loads(options.results.read_text()) if options.results.exists() else {}
+                    options.results.write_text(json.dumps(saved | {f"{row.name} x{options.size:g}": vars(result)}))
+    print(report.tables(list(results.values())))
+    return int(any("error" in trial for result in results.values() for trial in result.trials.get("headrace", [])))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
@@ -32,7 +32,8 @@ class Bucket:
         }
         os.environ.update(self.environment)
         self._client = boto3.client("s3", config=Config(retries={"total_max_attempts": 10}))
-        self._client.create_bucket(Bucket=NAME)
+        with suppress(self._client.exceptions.BucketAlreadyOwnedByYou):
+            self._client.create_bucket(Bucket=NAME)
         # WebDataset reads with curl, which does not sign.
         anyone = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": f"arn:aws:s3:::{NAME}/*"}
         self._client.put_bucket_policy(Bucket=NAME, Policy=json.dumps({"Version": "2012-10-17", "Statement": [anyone]}))
@@ -61,7 +62,7 @@ class Bucket:
 @contextmanager
 def minio_bucket(program: str, folder: Path) -> Iterator[Bucket]:
     certificates = folder / "certificates"
-    certificates.mkdir(parents=True)
+    certificates.mkdir(parents=True, exist_ok=True)
     request = "req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
     files = ["-keyout", certificates / "private.key", "-out", certificates / "public.crt"]
     leaf = ["-addext", "basicConstraints=critical,CA:FALSE"]

@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
-from benchmarks.compare.data import BLOCK, PARTS, Data, blob, decode_photo, open_jpeg, photo, row
+from benchmarks.compare import recipe
+from benchmarks.compare.data import BLOCK, PARTS, Data, blob, open_jpeg, photo, photograph, row, tensor, unchanged
+from benchmarks.compare.rows import Job
 
 WRITERS = 2
 SHARD_BYTES = 64_000_000
@@ -47,6 +49,19 @@ def _litdata_jpeg(content: bytes) -> Any:
     return import_module("litdata").Jpeg(bytes=content)
 
 
+def _transform(data: Data, job: Job) -> Callable[[Any], Any] | None:
+    return unchanged if job.code in ("transform", "unseeded") else data.transform
+
+
+def _collate(samples: list[Any]) -> Any:
+    """For bare arrays, this is faster than torch's own."""
+    return torch.from_numpy(np.stack(samples)) if isinstance(samples[0], np.ndarray) else default_collate(samples)
+
+
+def _workers(job: Job) -> dict[str, Any]:
+    return {"num_workers": job.workers, "persistent_workers": job.workers > 0}
+
+
 class Headrace:
     def __init__(self) -> None:
         self.library = import_module("headrace")
@@ -62,21 +77,23 @@ class Headrace:
             folder,
             chunk_bytes="64MB",
             compression="zstd" if data.zstd else None,
-            item_loader=self.tokens() if data.is_tokens else None,
+            item_loader=self.library.TokensLoader() if data.is_tokens else None,
             num_workers=WRITERS,
             **options,
         )
 
-    def read(self, data: Data, location: str, workers: int, cache: str) -> Iterable[Any]:
-        options = {"transform": data.transform} if data.transform else {}
-        tokens = self.tokens(BLOCK) if data.is_tokens else None
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
+        transform, options = _transform(data, job), _workers(job)
+        if job.code == "recipe":
+            transform, options["batch_transform"] = recipe.from_the_manual()
+        options |= {"unseeded": {"seed_samples": False}, "batch": {"batch_transform": unchanged}}.get(job.code, {})
+        if data.make is tensor:
+            return self.library.StreamingDataLoader(_Tensors(data), data.batch_size, shuffle=True, **options)
+        tokens = self.library.TokensLoader(BLOCK, boundaries=job.code == "boundaries") if data.is_tokens else None
         dataset = self.library.StreamingDataset(
-            location, item_loader=tokens, shuffle=True, drop_last=False, cache_dir=cache, **options
+            location, item_loader=tokens, shuffle=True, drop_last=False, cache_dir=cache, transform=transform
         )
-        return self.library.StreamingDataLoader(dataset, batch_size=data.batch_size, num_workers=workers)
-
-    def tokens(self, *arguments: int) -> Any:
-        return self.library.TokensLoader(*arguments)
+        return self.library.StreamingDataLoader(dataset, data.batch_size, **options)
 
 
 class LitData(Headrace):
@@ -89,8 +106,18 @@ class LitData(Headrace):
         options = {"start_method": "fork", "verbose": False}
         super().write(data, folder, **options, **{"compression_level": "chunk"} if data.zstd else {})
 
-    def read(self, data: Data, location: str, workers: int, cache: str) -> Iterable[Any]:
-        return super().read(data, location, workers, cache if "://" in location else None)
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
+        dataset = self.library.StreamingDataset(
+            location,
+            cache if "://" in location else None,
+            self.library.TokensLoader(BLOCK) if data.is_tokens else None,
+            shuffle=True,
+            drop_last=False,
+            transform=_transform(data, job),
+        )
+        modes = {"threads": {"backend": "thread"}, "iceoryx2": {"ipc_backend": "iceoryx2"}}
+        options = _workers(job) | modes.get(job.mode, {})
+        return self.library.StreamingDataLoader(dataset, batch_size=data.batch_size, **options)
 
 
 class Mosaic:
@@ -103,6 +130,7 @@ class Mosaic:
             row: {"id": "int", "label": "int", "x": "ndarray:float32:32", "caption": "str"},
             blob: {"data": "bytes", "id": "int"},
             photo: {"data": "jpeg" if data.as_images else "bytes", "id": "int"},
+            photograph: {"data": "jpeg", "id": "int"},
         }.get(data.make, {"tokens": f"ndarray:int32:{BLOCK}"})
 
         def write_share(writer: int) -> None:
@@ -114,17 +142,49 @@ class Mosaic:
         _in_parallel(write_share)
         self.tools.merge_index(folder)
 
-    def read(self, data: Data, location: str, workers: int, cache: str) -> Iterable[Any]:
-        finish = (lambda sample: sample["tokens"]) if data.is_tokens else data.transform or (lambda sample: sample)
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
+        transform = _transform(data, job)
 
         class Finished(self.library.StreamingDataset):
             def __getitem__(self, index: int) -> Any:
-                return finish(super().__getitem__(index))
+                sample = super().__getitem__(index)
+                sample = sample["tokens"] if data.is_tokens else sample
+                return transform(sample) if transform else sample
 
         self.tools.clean_stale_shared_memory()
         where = {"remote": location, "local": cache} if "://" in location else {"local": location}
         dataset = Finished(**where, shuffle=True, batch_size=data.batch_size)
-        return DataLoader(dataset, data.batch_size, num_workers=workers)
+        return DataLoader(dataset, data.batch_size, collate_fn=_collate, **_workers(job))
+
+
+class Zephon:
+    """It has no writer, and reads what LitData wrote."""
+
+    def __init__(self) -> None:
+        self.library, self.io, self.work = map(import_module, ["zephon", "zephon.io", "zephon.work"])
+        import_module("litdata")
+
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
+        source = self.work.StaticMixtureWorkSource(
+            [self.io.Dataset.from_path("data", location)],
+            {"data": 1.0},
+            shuffle_within_shard=True,
+            exhausted_policy="redistribute",
+        )
+        width, transform = max(job.workers, 1), _transform(data, job)
+        options = {"runner": {"": "inline", "threads": "threads", "processes": "process"}[job.mode], "mp_context": FORK}
+        options |= {"max_workers": width} if job.workers else {"prefetch_batches": 0, "default_stage_prefetch": 0}
+        if remote := "://" in location:
+            options["io_options"] = {"cache": {"enabled": True, "root": cache}}
+
+        def epoch() -> Iterator[Any]:
+            pipeline = self.library.Pipeline(source).fetch(width)
+            pipeline = pipeline.prefetch() if remote else pipeline
+            pipeline = pipeline.map_transform(transform, parallelism=width) if transform else pipeline
+            for batch in pipeline.batch(data.batch_size, drop_last=False).options(**options):
+                yield _collate([record.payload for record in batch.records])
+
+        return _Epochs(epoch)
 
 
 class HuggingFace:
@@ -153,24 +213,27 @@ class HuggingFace:
             samples, hf.Features(features), folder, gen_kwargs={"parts": list(range(PARTS))}, num_proc=WRITERS
         )
 
-    def read(self, data: Data, location: str, workers: int, cache: str) -> Iterable[Any]:
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
         parts = [self.library.Dataset.from_file(str(file)) for file in sorted(Path(location).rglob("*.arrow"))]
         dataset = self.library.concatenate_datasets(parts)
         if data.is_tokens or data.make is row:
             dataset = dataset.with_format("numpy", **{"dtype": np.int32} if data.is_tokens else {})
 
+        transform = _transform(data, job)
+
         class Batches:
             """Asking for a batch at once is its fastest way."""
 
             def __getitem__(self, indices: list[int]) -> Any:
-                batch = dataset[indices]
-                if data.transform:
-                    samples = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
-                    return torch.utils.data.default_collate(list(map(data.transform, samples)))
-                return batch["tokens"] if data.is_tokens else batch
+                batch = dataset[indices]["tokens"] if data.is_tokens else dataset[indices]
+                if not transform:
+                    return batch
+                if not data.is_tokens:
+                    batch = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+                return _collate(list(map(transform, batch)))
 
-        order = torch.utils.data.BatchSampler(torch.randperm(len(dataset)).tolist(), data.batch_size, drop_last=False)
-        return DataLoader(Batches(), None, sampler=order, num_workers=workers)
+        order = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(dataset), data.batch_size, drop_last=False)
+        return DataLoader(Batches(), None, sampler=order, **_workers(job))
 
 
 class WebDataset:
@@ -190,20 +253,25 @@ class WebDataset:
         _in_parallel(write_share)
         Path(folder, "shards").write_text("\n".join(sorted(file.name for file in Path(folder).glob("*.tar"))))
 
-    def read(self, data: Data, location: str, workers: int, cache: str) -> Iterable[Any]:
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
+        transform = _transform(data, job)
+
         def decode(members: dict[str, Any]) -> Any:
-            if data.is_tokens:
-                return np.frombuffer(members["bin"], np.int32)
-            sample = pickle.loads(members["bin"])
+            sample = np.frombuffer(members["bin"], np.int32) if data.is_tokens else pickle.loads(members["bin"])
             if data.as_images:
                 sample["data"] = open_jpeg(sample["data"])
-            return data.transform(sample) if data.transform else sample
+            return transform(sample) if transform else sample
 
         base = location.replace("s3:/", os.environ.get("AWS_ENDPOINT_URL", ""))
         with self.library.gopen(f"{base}/shards") as listing:
             shards = [f"{base}/{name}" for name in listing.read().decode().split()]
         dataset = self.library.WebDataset(shards, shardshuffle=100).shuffle(1000).map(decode)
-        return DataLoader(dataset, data.batch_size, num_workers=workers)
+        return DataLoader(dataset, data.batch_size, collate_fn=_collate, **_workers(job))
+
+
+class Torch:
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
+        return DataLoader(_Tensors(data), data.batch_size, shuffle=True, **_workers(job))
 
 
 class Limit:
@@ -224,34 +292,56 @@ class Limit:
         os.makedirs(folder)
         _in_parallel(write_share)
 
-    def read(self, data: Data, location: str, workers: int, cache: str) -> Iterable[Any]:
+    def read(self, data: Data, job: Job, location: str, cache: str) -> Iterable[Any]:
         samples = list(map(data.make, range(data.count)))
         if data.transform:
-            return DataLoader(_Decoded(samples), data.batch_size, shuffle=True, num_workers=workers)
+            return DataLoader(_Decoded(data, samples), data.batch_size, shuffle=True, **_workers(job))
         order = np.array_split(np.random.default_rng(0).permutation(data.count), data.count // data.batch_size)
         if data.is_tokens:
             tokens = np.stack(samples)
-            return (torch.from_numpy(tokens[indices]) for indices in order)
+            if job.trainer:
+                return [torch.from_numpy(tokens[indices]) for indices in order]
+            return _Epochs(lambda: (torch.from_numpy(tokens[indices]) for indices in order))
         kinds = {"caption": object, "data": object}
         columns = {key: np.array([each[key] for each in samples], kinds.get(key)) for key in samples[0]}
-        return (
-            {
-                key: each[rows].tolist() if key in kinds else torch.from_numpy(each[rows])
-                for key, each in columns.items()
-            }
-            for rows in order
-        )
+
+        def batch(rows: np.ndarray) -> dict[str, Any]:
+            taken = {key: each[rows] for key, each in columns.items()}
+            return {key: each.tolist() if key in kinds else torch.from_numpy(each) for key, each in taken.items()}
+
+        return _Epochs(lambda: map(batch, order))
+
+
+class _Epochs:
+    def __init__(self, epoch: Callable[[], Iterator[Any]]) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._epoch()
 
 
 class _Decoded:
-    def __init__(self, samples: list[Any]) -> None:
-        self._samples = samples
+    def __init__(self, data: Data, samples: list[Any]) -> None:
+        self._transform, self._samples = data.transform, samples
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __getitem__(self, index: int) -> Any:
-        return decode_photo(self._samples[index])
+        return self._transform(self._samples[index])
+
+
+class _Tensors:
+    """Samples that are made already, so that only collating them and handing them over is timed."""
+
+    def __init__(self, data: Data) -> None:
+        self._count, self._pool = data.count, [torch.from_numpy(tensor(number)["data"]) for number in range(128)]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        return {"data": self._pool[index % 128], "id": index}
 
 
 LIBRARIES = {
@@ -261,5 +351,7 @@ LIBRARIES = {
     "Mosaic": Mosaic,
     "HF datasets": HuggingFace,
     "WebDataset": WebDataset,
+    "Zephon": Zephon,
+    "torch": Torch,
     "limit": Limit,
 }
