@@ -32,13 +32,10 @@ def replace_tensor_stacking(stack: Callable[[list[torch.Tensor]], torch.Tensor])
         collate.default_collate_fn_map[torch.Tensor] = replacement
 
 
-def stacks_arrays_as_usual() -> bool:
-    """False if the program has told `default_collate` another way to batch arrays or tensors."""
+def collates_as_usual(*kinds: type) -> bool:
+    """False if the program has told `default_collate` another way to batch one of these types."""
     functions = collate.default_collate_fn_map
-    return all(
-        getattr(functions.get(kind), "__module__", None) in (collate.__name__, __name__)
-        for kind in (np.ndarray, torch.Tensor)
-    )
+    return {getattr(functions.get(kind), "__module__", None) for kind in kinds} <= {collate.__name__, __name__}
 
 
 def has_own_collation(container: Any) -> bool:

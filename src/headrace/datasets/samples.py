@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ from torch.utils.data import Dataset, Subset
 from headrace.datasets.generator_states import GlobalStates
 from headrace.datasets.prefetching import read_around_bytes
 from headrace.datasets.sample_info import DrawnScope
-from headrace.datasets.seeding import Generators, is_watched
+from headrace.datasets.seeding import NOTHING_RESTORED, Generators, is_watched
 from headrace.datasets.sources import Catalog, IndexedSource, Source, StoredSource
 from headrace.datasets.stacks import in_order, interleave, same_form
 from headrace.datasets.transforms import Function, apply
 from headrace.errors import HeadraceError, brief, log
+from headrace.formats.reader import settled
 from headrace.order import Ints
 from headrace.order.integers import Words, hash_each, hash_key
 from headrace.order.streams import Draws, Stream
@@ -60,6 +62,7 @@ class SampleMaker:
     ) -> None:
         """`takes_ready_batches`: whether `__getitems__` may give something other than a list of samples."""
         self.catalog, self._seeds, self._batches = catalog, seeds, 0
+        self.is_in_own_worker = False
         self.has_drawn_unseeded = False
         """Whether the user's code was seen to draw random numbers, though it is not seeded."""
         stored = [each for each in catalog.sources if isinstance(each, StoredSource)]
@@ -98,6 +101,7 @@ class SampleMaker:
             except Exception as error:
                 raise_if_system_fault(error)
                 return None  # Reading one by one will name the sample.
+            stack = stack if len(where) == draws.shape[1] else settled(stack)
             if stack is None or (stacks and not same_form(stacks[0], stack)):
                 return None
             stacks.append(stack)
@@ -130,7 +134,7 @@ class SampleMaker:
         if not self.catalog.runs_user_code:
             return stored or self._samples(draws, batch, None)
         if self._seeds:
-            with GlobalStates():
+            with self.globals_restored():
                 return self._samples(draws, batch, stored)
         self._batches += 1
         if self.has_drawn_unseeded or not is_watched(self._batches - 1):
@@ -140,6 +144,10 @@ class SampleMaker:
         samples = self._samples(draws, batch, stored)
         self.has_drawn_unseeded = generators.states() != before
         return samples
+
+    def globals_restored(self) -> AbstractContextManager[None]:
+        """Seed only inside this. In a worker whose code is all seeded, nobody would notice."""
+        return NOTHING_RESTORED if self.is_in_own_worker and self._seeds else GlobalStates()
 
     def scope(self, draws: Draws, key_at: Callable[[int], int], step: int | None) -> DrawnScope:
         return DrawnScope(partial(self._describe, draws), key_at, step)

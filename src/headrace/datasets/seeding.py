@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ import xxhash
 
 from headrace.datasets.generator_search import find_generators
 from headrace.datasets.generator_states import (
-    GlobalStates,
     frozen_state,
     origin_marks,
     seed_generator,
@@ -21,6 +21,7 @@ from headrace.datasets.generator_states import (
 from headrace.order.integers import Words, hash_each, hash_key
 
 _CALLS_ALWAYS_WATCHED = 8
+NOTHING_RESTORED = nullcontext()
 
 Seeds = Sequence[int]
 """One seed each for torch, NumPy and `random`, and then one for each generator that the code owns."""
@@ -61,14 +62,15 @@ class Generators:
         """Equal for as long as nothing draws from the generators, or seeds them otherwise."""
         return [frozen_state(each) for each in (torch.default_generator, np.random, random, *self._found())]
 
-    def owned_restored(self) -> "_Restored":
+    def owned_restored(self) -> AbstractContextManager[None]:
         """Seed only inside this."""
-        return _Restored(self._found())
+        return _Restored(self._owned) if self._found() else NOTHING_RESTORED
 
     def call_seeded(self, key: int, function: Callable[..., Any], *arguments: Any) -> Any:
         """For code that runs once for a batch. The seeds are those that `seeds` gives for the key."""
-        with GlobalStates(), self.owned_restored():
-            self.seed([*(hash_key(key ^ each) >> 32 for each in range(3)), *(hash_key(key ^ k) for k in self._keys)])
+        seeds = [hash_key(key) >> 32, hash_key(key ^ 1) >> 32, hash_key(key ^ 2) >> 32]
+        with self.owned_restored():
+            self.seed(seeds + [hash_key(key ^ each) for each in self._keys])
             result = function(*arguments)
         self.found_more()
         return result

@@ -2,26 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headrace.formats.reader import Unstacked
+from headrace.formats.reader import LateRows, Unstacked
 from headrace.order import Ints
 
 _LARGE_ROW_BYTES = 2048
-
-
-class LooseRows(NamedTuple):
-    """Large rows of several arrays, in order. They are copied once, straight into their batches."""
-
-    rows: list[memoryview]
-    dtype: np.dtype[Any]
-    row_shape: tuple[int, ...]
-
-    def joined(self, which: slice) -> NDArray[Any]:
-        return np.frombuffer(bytearray().join(self.rows[which]), self.dtype).reshape(-1, *self.row_shape)
 
 
 def same_form(first: Any, second: Any) -> bool:
@@ -48,7 +36,8 @@ def interleave(stacks: Sequence[Any], places: Sequence[Ints]) -> Any:
     if size >= _LARGE_ROW_BYTES and first.dtype.kind not in "mM":
         contents = [stack.ravel().view(np.uint8).data for stack in stacks]
         rows = [[content[at : at + size] for at in range(0, len(content), size)] for content in contents]
-        return LooseRows(in_order(rows, places), first.dtype, first.shape[1:])
+        ordered, shape = in_order(rows, places), (-1, *first.shape[1:])
+        return LateRows(lambda which: np.frombuffer(bytearray().join(ordered[which]), first.dtype).reshape(shape))
     joined = np.empty((count, *first.shape[1:]), first.dtype)
     for stack, where in zip(stacks, places, strict=True):
         joined[where] = stack

@@ -1,12 +1,13 @@
 """What every format gives the layers above it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import xxhash
+from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError
 from headrace.order import Ints
@@ -52,6 +53,20 @@ class Unstacked:
     """One field of a batch that the reader left as a list of values, for the caller to collate."""
 
     values: list[Any]
+
+
+@dataclass(frozen=True)
+class LateRows:
+    """One field of a stack, whose rows are made only as each batch is taken. That saves a copy of large rows."""
+
+    make: Callable[[slice], NDArray[Any]]
+
+
+def settled(stack: Any) -> Any:
+    """With arrays in place of `LateRows`, which a reader gives only as the fields of a dict."""
+    if not isinstance(stack, dict):
+        return stack
+    return {key: each.make(slice(None)) if isinstance(each, LateRows) else each for key, each in stack.items()}
 
 
 class Pin(NamedTuple):
@@ -124,7 +139,7 @@ class Reader(ABC):
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
         """The same samples field by field, without building each one, or None if that can't be done.
 
-        The result is nested like one sample. Each leaf is a NumPy array with one row per sample, or `Unstacked`.
+        The result is nested like one sample. Each leaf is an array with one row per sample, `LateRows` or `Unstacked`.
         """
         return None
 

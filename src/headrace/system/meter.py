@@ -11,6 +11,21 @@ from typing import Any
 from headrace.system.runtime import calls_of, runtime
 
 
+class _Timing:
+    """A class, since a generator would cost a small batch a few percent."""
+
+    def __init__(self, clocks: dict[str, float], stage: str) -> None:
+        self._clocks, self._stage = clocks, stage
+
+    def __enter__(self) -> None:
+        self._outer, self._clocks["nested"], self._began = self._clocks.get("nested", 0.0), 0.0, time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        clocks, elapsed = self._clocks, time.perf_counter() - self._began
+        clocks[self._stage] = clocks.get(self._stage, 0.0) + elapsed - clocks["nested"]
+        clocks["nested"] = self._outer + elapsed
+
+
 class _Meter:
     def __init__(self) -> None:
         self.start_afresh()
@@ -37,17 +52,9 @@ class _Meter:
                 self._counts.clear()
         return counts
 
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
+    def timing(self, stage: str) -> _Timing:
         """Put this thread's time down to a stage, and not to the one that it is nested in."""
-        clocks = vars(self._clocks)
-        outer, clocks["nested"], began = clocks.get("nested", 0.0), 0.0, time.perf_counter()
-        try:
-            yield
-        finally:
-            elapsed = time.perf_counter() - began
-            clocks[stage] = clocks.get(stage, 0.0) + elapsed - clocks["nested"]
-            clocks["nested"] = outer + elapsed
+        return _Timing(vars(self._clocks), stage)
 
     def take_seconds(self) -> dict[str, float]:
         """This thread's time in each stage since it last asked."""

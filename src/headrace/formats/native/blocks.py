@@ -7,9 +7,10 @@ import numpy as np
 from headrace.errors import HeadraceError
 from headrace.formats.common.boundaries import document_marks, with_marks
 from headrace.formats.native.bodies import ChunkBodies, cut_at_edges
+from headrace.formats.native.document_finder import DocumentFinder
 from headrace.formats.native.index import PADDING_BIT
 from headrace.formats.native.tokens import TokenColumn, Tokens, as_sample, as_samples, describe_columns
-from headrace.formats.reader import Columns, Reader, Segment
+from headrace.formats.reader import Columns, LateRows, Reader, Segment, settled
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import spread
@@ -32,6 +33,7 @@ class BlockReader(Reader):
             )
         self.url, self.fields, self.wants_hints = documents.url, documents.fields, documents.wants_hints
         self._bodies, self._block_size, self._boundaries = bodies, block_size, boundaries
+        self._documents = DocumentFinder(bodies)
         # A block belongs to the segment that completes it, so an append leaves every earlier block where it was.
         last_chunks = bodies.sample_edges.searchsorted(np.cumsum([each.count for each in documents.segments]))
         counts = np.diff(bodies.token_edges[last_chunks] // block_size, prepend=0).tolist()
@@ -45,7 +47,7 @@ class BlockReader(Reader):
         if not self._boundaries:
             return blocks
         kind = next(iter(arrays)).kind
-        marks = as_samples({TokenColumn(key, kind, "int64"): each for key, each in self._marks(ids).items()})
+        marks = as_samples({TokenColumn(key, kind, "int64"): each for key, each in settled(self._marks(ids)).items()})
         return list(map(with_marks, blocks, marks))
 
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any:
@@ -53,27 +55,21 @@ class BlockReader(Reader):
         return with_marks(blocks, self._marks(ids)) if self._boundaries else blocks
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
-        self._bodies.expect_tokens(starts * self._block_size, stops * self._block_size)
+        starts, stops = starts * self._block_size, stops * self._block_size
+        if self._boundaries:
+            self._bodies.expect_offsets(cut_at_edges(self._bodies.token_edges, starts, stops)[0])
+        self._bodies.expect_tokens(starts, stops)
 
     def _pieces(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
         return cut_at_edges(self._bodies.token_edges, ids * self._block_size, (ids + 1) * self._block_size)
 
-    def _marks(self, ids: Ints) -> dict[str, Ints]:
+    def _marks(self, ids: Ints) -> dict[str, LateRows]:
         chunks, starts, counts = self._pieces(ids)
-        first, stop = np.split(self._documents_before(np.tile(chunks, 2), np.concatenate([starts, starts + counts])), 2)
-        pieces, within = spread(stop - first)
-        _, begins, ends = self._bodies.locate(first[pieces] + within)
-        places = (counts.cumsum() - counts - starts)[pieces] + (begins & ~PADDING_BIT)
-        return document_marks(len(ids), self._block_size, places, places[ends >= PADDING_BIT])
-
-    def _documents_before(self, chunks: Ints, tokens: Ints) -> Ints:
-        """The first document of each chunk that begins at or after a token. It searches the offsets where they lie."""
-        low, high = self._bodies.sample_edges[chunks], self._bodies.sample_edges[chunks + 1]
-        while len(open_ := np.flatnonzero(low < high)):
-            middle = (low[open_] + high[open_]) // 2
-            before = self._bodies.locate(middle)[1] & ~PADDING_BIT < tokens[open_]
-            low[open_[before]], high[open_[~before]] = middle[before] + 1, middle[~before]
-        return low
+        pieces, begins, ends = self._documents.near(chunks, starts, starts + counts)
+        within = (begins & ~PADDING_BIT) - starts[pieces]
+        inside = np.flatnonzero((within >= 0) & (within < counts[pieces]))
+        places = (counts.cumsum() - counts)[pieces[inside]] + within[inside]
+        return document_marks(len(ids), self._block_size, places, places[ends[inside] >= PADDING_BIT])
 
     def _read(self, ids: Ints, columns: Columns, hints: ReadHints) -> dict[TokenColumn, Tokens]:
         chunks, starts, counts = self._pieces(ids)

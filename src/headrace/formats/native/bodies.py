@@ -55,8 +55,13 @@ class ChunkBodies:
 
     def offsets(self, chunk: int) -> Ints:
         """The item at which each of a chunk's samples starts, and the end of the last."""
-        size = _OFFSET_BYTES * (np.diff(self.sample_edges[chunk : chunk + 2]) + 1)
-        return self._ranges.read(np.array([chunk]), self._offsets_at[[chunk]], size).view("<u4").astype(np.int64)
+        chunks = np.array([chunk])
+        return self.offsets_from(chunks, 0, self._sample_counts(chunks) + 1)
+
+    def offsets_from(self, chunks: Ints, firsts: Ints | int, counts: Ints) -> Ints:
+        """Stretches of those offsets, end to end."""
+        at = self._offsets_at[chunks] + _OFFSET_BYTES * firsts
+        return self._ranges.read(chunks, at, _OFFSET_BYTES * counts).view("<u4").astype(np.int64)
 
     def read(self, chunks: Ints, starts: Ints, counts: Ints, hints: ReadHints = NO_HINTS) -> Bytes:
         item_bytes = self._item_bytes[chunks]
@@ -74,10 +79,16 @@ class ChunkBodies:
         at, sizes = self._offsets_at[chunks] + _OFFSET_BYTES * starts, _OFFSET_BYTES * (counts + 1)
         self._ranges.expect(chunks, at, sizes, self._follow)
 
+    def expect_offsets(self, chunks: Ints) -> None:
+        self._ranges.expect(chunks, self._offsets_at[chunks], _OFFSET_BYTES * (self._sample_counts(chunks) + 1))
+
     def expect_tokens(self, starts: Ints, stops: Ints) -> None:
         chunks, starts, counts = cut_at_edges(self.token_edges, starts, stops)
         item_bytes = self._item_bytes[chunks]
         self._ranges.expect(chunks, starts * item_bytes, counts * item_bytes)
+
+    def _sample_counts(self, chunks: Ints) -> Ints:
+        return self.sample_edges[chunks + 1] - self.sample_edges[chunks]
 
 
 def cut_at_edges(edges: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints]:

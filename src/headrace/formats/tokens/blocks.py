@@ -19,7 +19,7 @@ from headrace.errors import HeadraceError
 from headrace.formats.common.base import ForeignReader, distinct, edges_of, pieces_of
 from headrace.formats.common.boundaries import document_marks, with_marks
 from headrace.formats.common.tensors import to_tensor
-from headrace.formats.reader import Columns
+from headrace.formats.reader import Columns, LateRows, settled
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader, spread
@@ -92,7 +92,8 @@ class Blocks(ForeignReader):
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         stack = self.read_stacked(ids, columns, hints)
         if isinstance(stack, dict):
-            return [{key: self._own(rows[row]) for key, rows in stack.items()} for row in range(len(ids))]
+            fields = settled(stack).items()
+            return [{key: self._own(rows[row]) for key, rows in fields} for row in range(len(ids))]
         return [self._own(row) for row in stack]
 
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any:
@@ -124,7 +125,7 @@ class Blocks(ForeignReader):
     def _own(self, row: NDArray[Any]) -> Any:
         return to_tensor(row.copy(), row.dtype.name) if self._streams.as_tensors else row.copy()
 
-    def _marks(self, documents: Documents, streams: Ints, firsts: Ints, counts: Ints) -> dict[str, Ints]:
+    def _marks(self, documents: Documents, streams: Ints, firsts: Ints, counts: Ints) -> dict[str, LateRows]:
         ends = np.concatenate([firsts, firsts + counts])
         low, high = documents.first_from(np.tile(streams, 2), ends).reshape(2, -1)
         rows, within = spread(np.maximum(high - low, 0))

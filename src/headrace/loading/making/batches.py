@@ -67,7 +67,9 @@ class BatchMaker:
         masks: bool,
         seed_samples: bool,
     ) -> None:
-        self._seed, self._masks = stream.seed, masks
+        self._masks = masks
+        self._collate_key = hash_key(_COLLATE_SEEDS, stream.seed)
+        self._transform_key = hash_key(_BATCH_TRANSFORM_SEEDS, stream.seed)
         self._collate_fn = None if collate_fn is default_collate else collate_fn
         self._samples = SampleMaker(
             catalog, stream, takes_ready_batches=self._collate_fn is not None, seeds=seed_samples
@@ -82,6 +84,10 @@ class BatchMaker:
         # glibc gives freed memory back to the kernel until it has seen one large block freed, and every batch would
         # pay to fault its pages in again. This block is never touched, so it costs nothing.
         np.empty(_LARGE_BLOCK_BYTES, np.uint8)
+
+    @property
+    def has_replaced(self) -> bool:
+        return bool(self._replaced)
 
     def report(self) -> Report:
         replaced, self._replaced = self._replaced, []
@@ -105,6 +111,7 @@ class BatchMaker:
 
         A worker passes `allocate`, so that large tensors are collated straight into its slot.
         """
+        self._samples.is_in_own_worker = allocate is not None
         rows = [slice(*edges) for edges in pairwise(accumulate(request.sizes, initial=0))]
         draws = request.draws.copy()  # It will tell which samples were replaced.
         with meter.timing("decode"):
@@ -157,14 +164,18 @@ class BatchMaker:
             return collate(samples, self._field(draws))
         if type(self._collate_fn) is PadCollate and isinstance(samples, list):
             return padded_batch(self._collate_fn, samples, self._field(draws))
-        key = hash_key(_COLLATE_SEEDS, self._seed, step, part)
-        with self._samples.scope(draws, lambda _: key, step):
+        key = hash_key(self._collate_key ^ step, part)
+        with self._samples.globals_restored(), self._samples.scope(draws, lambda _: key, step):
             return self._collate_generators.call_seeded(key, self._collate_fn, samples)
 
     def _transformed(self, batch: Any, draws: Draws, label: tuple[int, int, int]) -> Any:
         _, step, part = label
-        key = hash_key(_BATCH_TRANSFORM_SEEDS, self._seed, step, part)
-        with meter.timing("transform"), self._samples.scope(draws, lambda _: key, step):
+        key = hash_key(self._transform_key ^ step, part)
+        with (
+            meter.timing("transform"),
+            self._samples.globals_restored(),
+            self._samples.scope(draws, lambda _: key, step),
+        ):
             try:
                 batch = self._transform_generators.call_seeded(key, apply, self._transforms, batch)
             except HeadraceError:

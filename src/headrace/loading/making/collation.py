@@ -15,10 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from headrace.compat.torch import has_own_collation, stacks_arrays_as_usual
-from headrace.datasets.stacks import LooseRows
+from headrace.compat.torch import collates_as_usual, has_own_collation
 from headrace.errors import HeadraceError
-from headrace.formats.reader import ListCell, Unstacked
+from headrace.formats.reader import LateRows, ListCell, Unstacked
 from headrace.loading.making.fields import EVEN_OUT, WHOLE_SAMPLE, Field, array_of, widened
 from headrace.system.failures import raise_if_system_fault, recast
 
@@ -33,6 +32,7 @@ _FORMS: dict[str, Any] = {
     "numbers": (int, float, np.generic, np.ndarray, torch.Tensor),
     "other": object,
 }
+_PLAIN_NUMBERS = {int: np.int64, float: np.float64}
 _SMALL_ARRAY_BYTES = 1 << 16
 _PAD_IT = "Pad it with collate_fn=headrace.PadCollate(), or give it one size in a transform."
 
@@ -103,25 +103,31 @@ def _collate_items(samples: Sequence[Any], field: Field) -> Any:
 
 def _collate_numbers(samples: Sequence[Any], kinds: set[type], field: Field) -> Any:
     first = samples[0]
+    if kinds == {np.ndarray} and _are_small_and_alike(samples) and collates_as_usual(np.ndarray, torch.Tensor):
+        # torch would first make each a tensor, which takes longer than copying it.
+        shape, allocate = (len(samples), *first.shape), _destination.allocate
+        batch = np.ndarray(shape, first.dtype, allocate(len(samples) * first.nbytes) if allocate else None)
+        np.concatenate(samples, out=batch.reshape(-1, *first.shape[1:]))
+        return torch.from_numpy(batch)
     if not any(issubclass(kind, np.ndarray | torch.Tensor | np.datetime64 | np.timedelta64) for kind in kinds):
         if len(kinds) > 1:
             return torch.from_numpy(array_of(samples, field))
+        if type(first) in _PLAIN_NUMBERS and collates_as_usual(type(first)):
+            return torch.from_numpy(np.fromiter(samples, _PLAIN_NUMBERS[type(first)], len(samples)))
         return torch.from_numpy(np.array(samples)) if isinstance(first, np.number) else default_collate(list(samples))
     have_dtypes = not any(issubclass(kind, int | float) for kind in kinds)
     if not have_dtypes or len(set(map(attrgetter("dtype"), samples))) > 1:
         samples = widened(samples, field)
-    elif kinds == {np.ndarray} and _are_small_and_alike(samples) and stacks_arrays_as_usual():
-        # torch would first make each a tensor, which takes longer than copying it.
-        batch = new_batch(torch.from_numpy(np.empty(0, first.dtype)), (len(samples), *first.shape))
-        batch.numpy()[...] = samples
-        return batch
     is_time = not isinstance(samples[0], torch.Tensor) and samples[0].dtype.kind in "mM"
     return np.stack(samples) if is_time else default_collate(list(samples))
 
 
 def _are_small_and_alike(arrays: Sequence[Any]) -> bool:
-    shapes = set(map(attrgetter("shape"), arrays))
-    return len(shapes) == 1 and arrays[0].dtype.kind in "biuf" and 0 < arrays[0].nbytes <= _SMALL_ARRAY_BYTES
+    first = arrays[0]
+    if not (first.ndim and first.dtype.kind in "biuf" and 0 < first.nbytes <= _SMALL_ARRAY_BYTES):
+        return False
+    shapes = map(len if set(map(attrgetter("ndim"), arrays)) == {1} else attrgetter("shape"), arrays)
+    return len(set(shapes)) == 1 and list(map(attrgetter("dtype"), arrays)).count(first.dtype) == len(arrays)
 
 
 class _Destination(threading.local):
@@ -167,8 +173,8 @@ def batches_from_stack(
     if isinstance(stack, np.ndarray):
         finish = np.asarray if stack.dtype.kind in "mM" else torch.from_numpy
         return (finish(stack[each].copy() if copies else stack[each]) for each in rows)
-    if isinstance(stack, LooseRows):
-        return (torch.from_numpy(stack.joined(each)) for each in rows)
+    if isinstance(stack, LateRows):
+        return (torch.from_numpy(stack.make(each)) for each in rows)
     if isinstance(stack, Unstacked):
         values = tuple(stack.values) if in_sequence else stack.values
         if set(map(type, values)) == {str}:

@@ -92,12 +92,11 @@ class Pipeline:
             batches = maker.make(BatchRequest.of(tickets, self._prefetch.hints))
         statistics.replacements.add(sum(ticket.real for ticket in tickets), ())
         for ticket in tickets:
-            has_report = maker.runs_user_code or ticket is tickets[0]
-            with self._watching(ticket, timeout) if has_report else nullcontext():
+            with self._watching(ticket, timeout) if maker.runs_user_code or ticket is tickets[0] else nullcontext():
                 batch = next(batches)
             if ticket is tickets[0]:
                 self._prefetch.advance(tickets)
-            if has_report or ticket is tickets[-1]:
+            if maker.has_replaced or ticket is tickets[0] or ticket is tickets[-1]:
                 statistics.add(maker.report())
             yield ticket, batch
 

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.errors import log
@@ -16,11 +15,20 @@ _ROUND_SECONDS = 0.5
 
 @dataclass(eq=False)
 class _Wait:
+    """It is watched inside a `with`."""
+
+    waits: "set[_Wait]"
     what: str
     began: float
     report_after: float
     worker_reports: Callable[[], list[str]] | None
     thread: int
+
+    def __enter__(self) -> None:
+        self.waits.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.waits.discard(self)
 
 
 class _Watchdog:
@@ -31,20 +39,14 @@ class _Watchdog:
         self._waits: set[_Wait] = set()
         self._running = threading.Lock()
 
-    @contextmanager
-    def watching(self, what: str, timeout: float, worker_reports: Callable[[], list[str]] | None) -> Iterator[None]:
+    def watching(self, what: str, timeout: float, worker_reports: Callable[[], list[str]] | None) -> _Wait:
         limit = min(OVERDUE_SECONDS, timeout / 2) if timeout else OVERDUE_SECONDS
-        wait = _Wait(what, time.monotonic(), limit, worker_reports, threading.get_ident())
-        self._waits.add(wait)
         if self._running.acquire(blocking=False):
             try:
                 threading.Thread(target=self._make_rounds, name="headrace-watchdog", daemon=True).start()
             except RuntimeError:  # The system has no thread to spare, and batches can be made without one.
                 self._running.release()
-        try:
-            yield
-        finally:
-            self._waits.discard(wait)
+        return _Wait(self._waits, what, time.monotonic(), limit, worker_reports, threading.get_ident())
 
     def _make_rounds(self) -> None:
         while True:
