@@ -10,7 +10,9 @@ from headrace.order.schedule import Position, Schedule
 from headrace.order.shuffle import resolve
 from headrace.order.streams import Concatenation, Stretch, Track
 from headrace.order.views import Whole
-from headrace.prefetcher.planner import Order, Planner, Target, scheduled_draws
+from headrace.prefetcher.lead import Lead
+from headrace.prefetcher.planner import Planner
+from headrace.prefetcher.work import Order, Target, Work, scheduled_epochs
 from headrace.storage.cache.cache import open_cache
 
 COUNT, SAMPLE_BYTES = 10**9, 500
@@ -30,8 +32,9 @@ def test_what_is_hinted_fits_the_cache(tmp_path, limit, nodes, samples, most_byt
     stretch = Stretch(0, 0, COUNT, resolve(Shuffle(), COUNT, COUNT * SAMPLE_BYTES))
     stream, topology = Concatenation(0, [Track(key=0, stretches=(stretch,))], [None]), Topology(world_size=nodes)
     schedule = Schedule(stream=stream, global_batch=256, drop_last=True, topology=topology)
-    order = Order(stream, topology, schedule.batch_size, COUNT, partial(scheduled_draws, schedule), Position())
+    order = Order(stream, topology, schedule.batch_size, COUNT, partial(scheduled_epochs, schedule), Position())
     reader = Listener(cache=open_cache(tmp_path, int(limit)))
-    Planner(order, {0: Target(reader, Whole([COUNT]), None, SAMPLE_BYTES)}).advance(0)
+    work = Work(order, {0: Target(reader, Whole([COUNT]), None, SAMPLE_BYTES)})
+    Planner(work).advance(0, Lead(work).after(0))
     assert reader.sizes.min() == samples
     assert most_bytes / 2 < reader.sizes.sum() * SAMPLE_BYTES < most_bytes

@@ -7,8 +7,9 @@ from headrace.datasets.sources import Catalog, Source, StoredSource
 from headrace.order.schedule import Position, Schedule, Ticket
 from headrace.order.share import Share
 from headrace.order.streams import Track
-from headrace.prefetcher.planner import Order, Target, samples_in_a_request, scheduled_draws, shared_draws
+from headrace.prefetcher.planner import samples_in_a_request
 from headrace.prefetcher.prefetch import Prefetch
+from headrace.prefetcher.work import Order, Target, scheduled_epochs, shared_epoch
 from headrace.storage.hints import ReadHints
 
 _MOST_BYTES_AROUND = 1 << 20
@@ -18,7 +19,7 @@ class TicketPrefetch:
     """Prefetches for the tickets of a schedule, from `start` on and across the ends of epochs."""
 
     def __init__(self, catalog: Catalog, schedule: Schedule, start: Position) -> None:
-        epochs = partial(scheduled_draws, schedule)
+        epochs = partial(scheduled_epochs, schedule)
         order = Order(schedule.stream, schedule.topology, schedule.batch_size, catalog.size, epochs, start)
         self._schedule, self._prefetch = schedule, Prefetch(order, _targets(catalog))
 
@@ -44,7 +45,7 @@ def prefetched_tickets(catalog: Catalog, schedule: Schedule, start: Position) ->
 
 def prefetch_share(catalog: Catalog, share: Share, *, in_worker: bool) -> Prefetch:
     """For plain iteration. A `DataLoader`'s worker is apart from the training loop already, so it uses threads."""
-    order = Order(share.stream, share.topology, share.batch_size, catalog.size, partial(shared_draws, share))
+    order = Order(share.stream, share.topology, share.batch_size, catalog.size, partial(shared_epoch, share))
     return Prefetch(order, _targets(catalog), in_threads=in_worker)
 
 

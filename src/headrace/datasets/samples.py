@@ -95,7 +95,7 @@ class SampleMaker:
         for source, where in self._by_source(draws):
             assert isinstance(source, StoredSource)
             try:
-                stack = source.read_stacked(draws[2, where], hints._replace(read_around=self._read_around[source]))
+                stack = source.read_stacked(draws[2, where], hints.around(self._read_around[source]))
             except HeadraceError:
                 raise
             except Exception as error:
@@ -263,7 +263,7 @@ class SampleMaker:
 
     def _read(self, source: Source, indices: Ints, hints: ReadHints) -> list[Any] | None:
         """None if one of the samples can't be decoded."""
-        hints = hints._replace(read_around=self._read_around[source])
+        hints = hints.around(self._read_around[source])
         part = int(MOST_BYTES_READ_AT_ONCE / (self._sample_bytes.get(source, 0) + 1)) or 1
         samples = []
         try:

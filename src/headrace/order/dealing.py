@@ -20,6 +20,11 @@ class Ranks:
     ranks_per_node: int = 1
     """A step is dealt out by this number, so all ranks of one node must find the same. When in doubt it is 1."""
 
+    @property
+    def nodes(self) -> int:
+        """As steps are dealt: where nodes differ in size, each rank counts as one."""
+        return self.world_size if self.world_size % self.ranks_per_node else self.world_size // self.ranks_per_node
+
 
 def deal(first: int, steps: int, step_size: int, topology: Ranks, *, shuffled: bool) -> Ints:
     """One rank's positions in `steps` whole steps from position `first`, in ascending order.
@@ -27,12 +32,10 @@ def deal(first: int, steps: int, step_size: int, topology: Ranks, *, shuffled: b
     Shuffled steps are dealt so that a node keeps to the same lanes, and so each run is downloaded by one node. The
     ranks of a node share its lanes, as they share its cache.
     """
-    rank, world_size, per_node = topology.rank, topology.world_size, topology.ranks_per_node
+    rank, world_size, per_node = topology.rank, topology.world_size, topology.world_size // topology.nodes
     starts, share = first + step_size * np.arange(steps)[:, None], step_size // world_size
     if not shuffled:
         return (starts + rank * share + np.arange(share)).ravel()
-    if world_size % per_node:
-        per_node = 1
     places = rank // per_node * per_node * share + rank % per_node + per_node * np.arange(share)
     if world_size == per_node:
         return (starts + places).ravel()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.order import Ints
 from headrace.order.dealing import Ranks, deal
 from headrace.order.streams import Draws, Stream
 
@@ -155,6 +156,19 @@ class Schedule:
                 yield from self._short_step(position, short[0], after)
             position = after
 
+    def positions(self, position: Position) -> Iterator[Ints]:
+        """The positions of those batches, many at a time."""
+        epoch, shuffled = position.epoch, self.stream.is_shuffled(position.epoch)
+        slab = _SLAB_POSITIONS * self.topology.world_size // self.global_batch
+        while position.epoch == epoch:
+            whole, short = self._cut(self.samples_left(position))
+            steps = max(1, min(whole, slab, self._calm(position)))
+            if whole:
+                yield deal(self._first(position), steps, self.global_batch, self.topology, shuffled=shuffled)
+            else:
+                yield from (self._first(position) + places for _, places, _ in self._short_batches(short[0]))
+            position = self.advance(position, steps)
+
     def _whole_steps(self, position: Position, steps: int, end: Position) -> Iterator[Ticket]:
         epoch, offset, step, drawn, _ = position
         size, accumulate = self.batch_size, self.accumulate
@@ -174,6 +188,14 @@ class Schedule:
         return map(tuple.__new__, repeat(Ticket), zip(batches, repeat(size), numbers, parts, afters, ends))
 
     def _short_step(self, position: Position, size: int, end: Position) -> Iterator[Ticket]:
+        batches = list(self._short_batches(size))
+        for part, places, real in batches:
+            draws = self.stream.draws(position.epoch, self._first(position) + places)
+            after = end if part == batches[-1][0] else None
+            yield Ticket(draws, real, position.step, part, after, after is end and end.epoch != position.epoch)
+
+    def _short_batches(self, size: int) -> Iterator[tuple[int, Ints, int]]:
+        """For each of this rank's batches in a short step: its part, its places in the step, and how many count."""
         batches = self._batches_in_step(size)
         parts = batches * self.topology.world_size
         least, longer = divmod(size if self.pad_last else max(size, parts), parts)
@@ -182,10 +204,7 @@ class Schedule:
             places = share = part * least + min(part, longer) + np.arange(least + (part < longer))
             if self.pad_last:
                 places = np.concatenate([share, np.arange(self.batch_size - len(share))])
-            draws = self.stream.draws(position.epoch, self._first(position) + places % size)
-            after = end if number == batches - 1 else None
-            real = int(np.count_nonzero(share < size))
-            yield Ticket(draws, real, position.step, part, after, after is end and end.epoch != position.epoch)
+            yield part, places % size, int(np.count_nonzero(share < size))
 
     def _calm(self, position: Position) -> int:
         """The steps until the next standing skip."""

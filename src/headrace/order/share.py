@@ -27,12 +27,12 @@ class Share:
     """How many samples are read at once."""
 
     def batches(self) -> Iterator[Draws]:
-        for positions in self._positions():
+        for positions in self.positions():
             draws = self.stream.draws(self.epoch, positions)
             for start in range(0, len(positions), self.batch_size):
                 yield draws[:, start : start + self.batch_size]
 
-    def _positions(self) -> Iterator[Ints]:
+    def positions(self) -> Iterator[Ints]:
         """Every rank deals to its workers alike, so equal shares give equal counts of batches."""
         rank, ranks = self.topology.rank, self.topology.world_size
         first = self.epoch * self.size if self.stream.endless else 0

@@ -49,6 +49,11 @@ class ResolvedShuffle(NamedTuple):
     pieces: int = 1
     """Above 1, each run is read in so many pieces, and a lane has `window * pieces` strands."""
 
+    @property
+    def places(self) -> int:
+        """How many runs are open at once."""
+        return self.lanes * self.window * self.pieces
+
     def is_all_open(self, count: int) -> bool:
         """Whether so few samples fit in the working set."""
         return count // (self.lanes * self.window) <= self.run

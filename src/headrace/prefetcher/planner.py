@@ -7,181 +7,141 @@ A hint names the runs that are in use as well as the new ones. From that the cac
 needed last, and how much room the job needs.
 """
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.formats.native.chunk import FRAME_BYTES
 from headrace.formats.reader import Columns, Reader
 from headrace.order import Ints
-from headrace.order.dealing import Ranks
-from headrace.order.schedule import Position, Schedule
-from headrace.order.share import Share
 from headrace.order.shuffle import ResolvedShuffle
-from headrace.order.streams import Draws, Stream
-from headrace.order.views import View
+from headrace.prefetcher.rare import RecentSamples
+from headrace.prefetcher.work import Work
 
-_MOST_BYTES_AHEAD = 256 << 20
-_MOST_SAMPLES_AHEAD = 1 << 18
-_MOST_BATCHES_AHEAD = 1 << 13
-_FEWEST_RUNS_AHEAD = 128
 # A little under the longest request, which a range of samples that are larger than the mean would otherwise pass.
 _REQUEST_BYTES = 7 << 20
 _HINTS_IN_A_LEAD = 4
-_LARGEST_URGENT_SHARE = 0.03
 _MOST_RANGES_IN_A_HINT = 1 << 14
 # Storage is read in frames, so a smaller gap between two samples is not worth leaving out.
 _SMALLEST_GAP_BYTES = 1 << 15
-
-
-class Target(NamedTuple):
-    """A source that must be downloaded or decompressed before it can be read."""
-
-    reader: Reader
-    view: View
-    columns: Columns
-    sample_bytes: float
-
-
-@dataclass(frozen=True)
-class Order:
-    """One rank's batches to come, as plain data."""
-
-    stream: Stream
-    topology: Ranks
-    batch_size: int
-    epoch_size: int
-    epochs: Callable[[Position], Iterable[Iterator[Draws]]]
-    """The draws of each batch from a position on, an epoch at a time."""
-    start: Position = Position()  # noqa: RUF009
-    passed: int = 0
-    """The samples after `start` that have been read already."""
-
-
-def scheduled_draws(schedule: Schedule, start: Position) -> Iterator[Iterator[Draws]]:
-    return ((ticket.draws for ticket in epoch) for epoch in schedule.epochs(start))
-
-
-def shared_draws(share: Share, _: Position) -> list[Iterator[Draws]]:
-    """Plain iteration always starts at the beginning, and ends with its epoch."""
-    return [share.batches()]
+# Another epoch deals a node other runs, and may never come.
+_SHARE_OF_NEXT_EPOCH = 1 / 8
+_LOOKS_AT_A_WINDOW, _DRAWS_TO_FIND_A_RUN = 16, 8
+_NO_POSITIONS = np.zeros(0, np.int64)
 
 
 class _Group(NamedTuple):
-    samples: int
+    stop: int
+    """The count of samples up to its end."""
     ranges: dict[int, Ints]
     """For each source, two rows: the starts and stops of ranges of stored samples."""
 
 
 class Planner:
-    """`targets` go by the number of their source in the order's stream."""
-
-    def __init__(self, order: Order, targets: Mapping[int, Target]) -> None:
-        self._stream, self._targets = order.stream, targets
-        self._alone = order.topology.world_size <= order.topology.ranks_per_node
-        self._by_piece = not _has_room_for_runs(order, targets)
-        self._wanted_lead = lead_for(order, targets)
-        batches = -(-self._wanted_lead // (_HINTS_IN_A_LEAD * order.batch_size))
-        self._future = _in_groups(order.epochs(order.start), batches)
-        self._group_samples = batches * order.batch_size
+    def __init__(self, work: Work) -> None:
+        self._work, self._stream = work, work.order.stream
+        self._read, self._planned = work.order.passed, 0
+        self._epochs = iter(work.order.epochs(work.order.start))
+        self._epoch, self._slabs = next(self._epochs)
+        self._epoch_start, self._unplanned = -1, _NO_POSITIONS
         self._ahead: deque[_Group] = deque()
-        self._lead = -order.passed
+        self._recent = RecentSamples(work)
+        self._into_next_epoch = _samples_of_next_epoch(work)
+        self._look, self._period = _looks(work)
 
-    def advance(self, samples: int) -> None:
-        """So many more samples have been read, or are being read."""
-        self._lead -= samples
-        if self._lead >= self._wanted_lead:
-            return
-        # Workers may still be reading the latest of them.
-        behind, lead_before = min(samples, self._group_samples), self._lead
-        while self._lead < self._wanted_lead and (draws := next(self._future, None)) is not None:
-            self._lead += draws.shape[1]
-            if self._lead > -behind:
-                ranges = {number: self._ranges(number, draws.reshape(3, -1)) for number in self._targets}
-                self._ahead.append(_Group(draws.shape[1], ranges))
-        if self._lead == lead_before:
-            return
-        while self._ahead and sum(each.samples for each in self._ahead) - self._ahead[0].samples >= self._lead + behind:
-            self._ahead.popleft()
-        self._send_hints()
+    def advance(self, samples: int, lead: int) -> None:
+        """So many more samples have been read, or are being read. Plan for `lead` more."""
+        self._read += samples
+        oldest, planned_before = self._read - min(samples, lead // 2), self._planned  # Workers may still be at those.
+        size = max(lead // _HINTS_IN_A_LEAD, self._work.order.batch_size)
+        while self._planned < self._read + lead and len(positions := self._take(size)):
+            self._planned += len(positions)
+            if self._planned > oldest:
+                self._ahead.append(_Group(self._planned, self._ranges_by_source(positions)))
+        if self._planned > planned_before:
+            while self._ahead and self._ahead[0].stop <= oldest:
+                self._ahead.popleft()
+            self._send_hints(lead)
 
-    def _send_hints(self) -> None:
-        # Views of one dataset share a reader, which must hear of them all at once.
-        by_reader: dict[tuple[Reader, Columns], list[Ints]] = {}
-        for group in self._ahead:
-            for number, target in self._targets.items():
-                by_reader.setdefault((target.reader, target.columns), []).append(group.ranges[number])
-        for (reader, columns), parts in by_reader.items():
-            starts, stops = _distinct(np.concatenate(parts, axis=1))[:, :_MOST_RANGES_IN_A_HINT]
+    def _take(self, count: int) -> Ints:
+        """Up to so many further positions, all of one epoch. There are none while the next epoch must wait."""
+        parts, held = [self._unplanned], len(self._unplanned)
+        while held < count and (slab := next(self._slabs, None)) is not None:
+            parts.append(slab)
+            held += len(slab)
+        if not held and (following := next(self._epochs, None)):
+            (self._epoch, self._slabs), self._epoch_start = following, self._planned
+            return self._take(count)
+        if self._read <= self._epoch_start:
+            count = int(min(count, self._epoch_start + self._into_next_epoch - self._planned))
+        positions = np.concatenate(parts)
+        self._unplanned = positions[count:]
+        return positions[:count]
+
+    def _send_hints(self, lead: int) -> None:
+        recent = {number: np.stack([ids, ids + 1]) for number, ids in self._recent.due(self._read, lead).items()}
+        hints = self._by_reader([group.ranges for group in self._ahead])
+        hints = {key: ranges[:, :_MOST_RANGES_IN_A_HINT] for key, ranges in hints.items()}
+        for key, ranges in self._by_reader([recent]).items():
+            hints[key] = np.concatenate([hints[key], ranges], axis=1) if key in hints else ranges
+        for (reader, columns), (starts, stops) in hints.items():
             if len(starts):
                 reader.expect(starts, stops, columns)
 
-    def _ranges(self, number: int, draws: Draws) -> Ints:
-        target = self._targets[number]
-        _, passes, indices = draws[:, draws[0] == number]
-        if not len(indices):
-            return np.zeros((2, 0), np.int64)
-        starts, stops = indices.copy(), indices + 1
-        for stretch in self._stream.tracks[number].stretches:
-            if stretch.shuffling and (chosen := (passes >= stretch.first_pass) & (indices < stretch.size)).any():
-                starts[chosen], stops[chosen] = self._stream.runs_around(number, stretch.first_pass, indices[chosen])
-                if self._by_piece and stretch.shuffling.pieces > 1 and not stretch.shuffling.is_all_open(stretch.size):
-                    runs = indices[chosen], starts[chosen], stops[chosen]
-                    starts[chosen], stops[chosen] = stretch.shuffling.pieces_around(*runs)
-                if self._alone and (size := samples_in_a_request(stretch.size, stretch.shuffling, target.sample_bytes)):
-                    starts[chosen] -= starts[chosen] % size
-                    stops[chosen] = np.minimum(stops[chosen] + -stops[chosen] % size, stretch.size)
+    def _by_reader(self, groups: list[dict[int, Ints]]) -> dict[tuple[Reader, Columns], Ints]:
+        """Views of one dataset share a reader, which must hear of them all at once."""
+        parts: dict[tuple[Reader, Columns], list[Ints]] = {}
+        for number, ranges in (each for group in groups for each in group.items()):
+            target = self._work.targets[number]
+            parts.setdefault((target.reader, target.columns), []).append(ranges)
+        return {key: _distinct(np.concatenate(each, axis=1)) for key, each in parts.items()}
+
+    def _ranges_by_source(self, positions: Ints) -> dict[int, Ints]:
+        if self._look and self._stream.is_shuffled(self._epoch):
+            look, period = self._look, self._period
+            few = np.concatenate([positions[start : start + look] for start in range(0, len(positions), period)])
+            ranges = self._ranges_at(few)
+            if self._look:  # Unless a view has turned out to be scattered.
+                return ranges
+        return self._ranges_at(positions)
+
+    def _ranges_at(self, positions: Ints) -> dict[int, Ints]:
+        sources, passes, indices = self._stream.draws(self._epoch, positions).reshape(3, -1)
+        places = sources.argsort(kind="stable")
+        parts = np.split(places, np.flatnonzero(np.diff(sources[places])) + 1)
+        by_source = {sources.item(part[0]): part for part in parts}
+        wanted = (each for each in by_source.items() if each[0] in self._work.targets)
+        return {number: self._ranges(number, passes[part], indices[part]) for number, part in wanted}
+
+    def _ranges(self, number: int, passes: Ints, indices: Ints) -> Ints:
+        target = self._work.targets[number]
+        starts, stops = (indices, indices + 1) if number in self._work.rare else self._runs(number, passes, indices)
         first, last = target.view.ids(starts), target.view.ids(stops - 1)
+        self._recent.note(number, first)
         gap = _SMALLEST_GAP_BYTES / max(target.sample_bytes, 1)
         # A run of a sparse view lies far apart in storage, and one of a repeating view may wrap round.
         if (scattered := (last < first) | (last - first >= (stops - starts) * (2 + gap))).any():
             first[scattered] = last[scattered] = target.view.ids(indices[scattered])
+            self._look = 0
         first, stop = _distinct(np.stack([first, last + 1]))
         breaks = (first[1:] < stop[:-1]) | (first[1:] > stop[:-1] + gap)
         return np.stack([first[np.append(True, breaks)], stop[np.append(breaks, True)]])
 
-
-def lead_for(order: Order, targets: Mapping[int, Target]) -> int:
-    """In samples. When shuffling, all ranks together look one run ahead in every lane."""
-    batch_size, ranks, leads = order.batch_size, order.topology.world_size, []
-    for number in targets:
-        shuffling = order.stream.tracks[number].stretches[-1].shuffling
-        leads.append(
-            shuffling.run * max(shuffling.lanes // ranks, _FEWEST_RUNS_AHEAD) if shuffling else _MOST_SAMPLES_AHEAD
-        )
-    largest = max([1, *(target.sample_bytes for target in targets.values())])
-    limits = _MOST_SAMPLES_AHEAD, _MOST_BATCHES_AHEAD * batch_size, int(_MOST_BYTES_AHEAD // largest)
-    lead = min(max(leads, default=1), order.epoch_size // ranks, *limits)
-    return max(lead, batch_size)
-
-
-def _has_room_for_runs(order: Order, targets: Mapping[int, Target]) -> bool:
-    """Whether the cache holds all the runs that strands have begun, twice over. If not, each piece is a request."""
-    needed, limits = 0.0, []
-    for number, target in targets.items():
-        _, _, size, shuffling = order.stream.tracks[number].stretches[-1]
-        if shuffling:
-            runs = shuffling.lanes * shuffling.window * shuffling.pieces
-            needed += min(2 * runs * shuffling.run, size) * target.sample_bytes
-            if shuffling.pieces > 1 and target.reader.cache:
-                limits.append(target.reader.cache.space.limit)
-    nodes = max(1, order.topology.world_size // order.topology.ranks_per_node)
-    return all(needed / nodes <= limit for limit in limits)
-
-
-def is_first_batch_small(order: Order, targets: Mapping[int, Target]) -> bool:
-    """Whether it may fetch its own frames, which the cache then gets a second time with their runs."""
-    largest = max((target.sample_bytes for target in targets.values()), default=0)
-    step_bytes = order.batch_size * order.topology.world_size * (largest + FRAME_BYTES)
-    return step_bytes < _LARGEST_URGENT_SHARE * total_bytes(targets)
-
-
-def total_bytes(targets: Mapping[int, Target]) -> float:
-    return sum(len(target.view) * target.sample_bytes for target in targets.values())
+    def _runs(self, number: int, passes: Ints, indices: Ints) -> tuple[Ints, Ints]:
+        """What to download with each of these samples."""
+        work, starts, stops = self._work, indices.copy(), indices + 1
+        for first_pass, _, count, shuffling in self._stream.tracks[number].stretches:
+            if shuffling and (chosen := (passes >= first_pass) & (indices < count)).any():
+                starts[chosen], stops[chosen] = self._stream.runs_around(number, first_pass, indices[chosen])
+                if shuffling.pieces > 1 and not shuffling.is_all_open(count) and not work.has_room_for_runs:
+                    runs = indices[chosen], starts[chosen], stops[chosen]
+                    starts[chosen], stops[chosen] = shuffling.pieces_around(*runs)
+                size = samples_in_a_request(count, shuffling, work.targets[number].sample_bytes)
+                if size and work.order.topology.nodes == 1:
+                    starts[chosen] -= starts[chosen] % size
+                    stops[chosen] = np.minimum(stops[chosen] + -stops[chosen] % size, count)
+        return starts, stops
 
 
 def samples_in_a_request(count: int, shuffling: ResolvedShuffle, sample_bytes: float) -> int | None:
@@ -191,10 +151,24 @@ def samples_in_a_request(count: int, shuffling: ResolvedShuffle, sample_bytes: f
     return shuffling.run * max(1, int(_REQUEST_BYTES // (shuffling.run * sample_bytes + 1)))
 
 
-def _in_groups(epochs: Iterable[Iterator[Draws]], batches: int) -> Iterator[Draws]:
-    for epoch in epochs:
-        while group := list(islice(epoch, batches)):
-            yield np.concatenate(group, axis=1)
+def _samples_of_next_epoch(work: Work) -> float:
+    """How far to look into an epoch that has not begun. Each of its first samples opens a run."""
+    order, run = work.order, max((each.run for each in map(work.shuffling, work.targets) if each), default=0)
+    if order.topology.nodes == 1 or order.stream.endless or not run:
+        return math.inf
+    return max(1, int(_SHARE_OF_NEXT_EPOCH * order.epoch_size / run / order.topology.world_size))
+
+
+def _looks(work: Work) -> tuple[int, int]:
+    """Long runs show in a small part of the order: the first so many of each so many positions. Zeros for all of it."""
+    look, period, ranks = 0.0, math.inf, work.order.topology.world_size
+    for number, share in work.shares.items():
+        if (shuffling := work.shuffling(number)) is None or number in work.rare:
+            return 0, 0
+        draws_of_a_lane = shuffling.window * max(_DRAWS_TO_FIND_A_RUN, 2 * shuffling.pieces)
+        look = max(look, max(shuffling.lanes / ranks, 1) * draws_of_a_lane / share)
+        period = min(period, shuffling.lanes * shuffling.window * shuffling.run / ranks / share / _LOOKS_AT_A_WINDOW)
+    return (math.ceil(look), int(period)) if 0 < 2 * look < period else (0, 0)
 
 
 def _distinct(ranges: Ints) -> Ints:

@@ -8,11 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from headrace.errors import log
+from headrace.formats.native.chunk import FRAME_BYTES
 from headrace.order.schedule import Position
+from headrace.prefetcher.lead import Lead
 from headrace.prefetcher.packing import CannotSendError, pack
-from headrace.prefetcher.planner import Order, Planner, Target, is_first_batch_small, lead_for, total_bytes
+from headrace.prefetcher.planner import Planner
 from headrace.prefetcher.process import PrefetcherProcess, prefetchers
-from headrace.storage.hints import NO_HINTS, ReadHints
+from headrace.prefetcher.work import Order, Target, Work
+from headrace.storage.hints import ReadHints
 
 # The prefetcher plans a quarter of its lead at a time, so it needs no word of every batch.
 _MESSAGES_IN_A_LEAD = 16
@@ -20,6 +23,8 @@ _FAILURES_TO_JUDGE_BY = 3
 # How long the batches after the first may wait for a plan. Less data is downloaded sooner than a process starts.
 _START_SECONDS, _PLAN_SECONDS = 1.5, 0.25
 _SMALLEST_BYTES_WORTH_A_WAIT = 1 << 26
+# An urgent batch fetches its own frames, which the cache then gets a second time with their runs.
+_LARGEST_URGENT_SHARE = 0.03
 
 
 class Prefetch:
@@ -31,7 +36,11 @@ class Prefetch:
 
     def __init__(self, order: Order, targets: Mapping[int, Target], *, in_threads: bool = False) -> None:
         self._order, self._targets, self._in_threads = order, targets, in_threads
-        self.hints = ReadHints(urgent=is_first_batch_small(order, targets))
+        work = Work(order, targets)
+        self._lead, self._total_bytes = Lead(work), work.total_bytes
+        step_bytes = order.batch_size * order.topology.world_size * (work.largest_bytes + FRAME_BYTES)
+        may_guess = not targets or (order.topology.nodes == 1 and not work.rare)
+        self.hints = ReadHints(urgent=step_bytes < _LARGEST_URGENT_SHARE * work.total_bytes, may_guess=may_guess)
         """For the next read."""
         self._has_advanced = False
         self._planner: Planner | None = None
@@ -49,21 +58,22 @@ class Prefetch:
         if self._remote and (self._in_threads or self._remote.process.has_ended):
             self._begin()
         if not self._has_advanced:
-            self._has_advanced, self.hints = True, self._hints_after_first_read()
+            self._has_advanced, self.hints = True, self.hints._replace(urgent=False, planned_by=self._planned_by())
+        lead = self._lead.after(samples)
         if self._remote:
-            self._remote.advance(samples)
+            self._remote.advance(samples, lead)
         if self._planner:
-            self._planner.advance(samples)
+            self._planner.advance(samples, lead)
         if reached is None:
             self._order = replace(self._order, passed=self._order.passed + samples)
         else:
             self._order = replace(self._order, start=reached, passed=0)
 
-    def _hints_after_first_read(self) -> ReadHints:
-        if total_bytes(self._targets) < _SMALLEST_BYTES_WORTH_A_WAIT:
-            return NO_HINTS
+    def _planned_by(self) -> float:
+        if self._total_bytes < _SMALLEST_BYTES_WORTH_A_WAIT:
+            return 0
         is_starting = self._remote and not self._remote.process.counts
-        return ReadHints(planned_by=time.monotonic() + (_START_SECONDS if is_starting else _PLAN_SECONDS))
+        return time.monotonic() + (_START_SECONDS if is_starting else _PLAN_SECONDS)
 
     def _begin(self) -> None:
         self._remote = None
@@ -72,7 +82,7 @@ class Prefetch:
                 self._remote = _RemotePlanner(self._order, self._targets)
         sent = self._remote.targets if self._remote else {}
         kept = {number: target for number, target in self._targets.items() if number not in sent}
-        self._planner = Planner(self._order, kept) if kept else None
+        self._planner = Planner(Work(self._order, kept)) if kept else None
 
 
 class _RemotePlanner:
@@ -92,7 +102,6 @@ class _RemotePlanner:
         self.process.update_environment(now=True)
         self.process.send("plan", self._key, pack(order).data, sent)
         weakref.finalize(self, self.process.send, "end_plan", self._key).atexit = False
-        self._stride = lead_for(order, self.targets) // _MESSAGES_IN_A_LEAD
         self._unsent, self._is_new = 0, True
         self._counts_before = Counter(dict(self.process.counts))
 
@@ -103,9 +112,9 @@ class _RemotePlanner:
         failures = now["failed_prefetches"] - before["failed_prefetches"]
         return failures >= _FAILURES_TO_JUDGE_BY and now["downloaded_bytes"] == before["downloaded_bytes"]
 
-    def advance(self, samples: int) -> None:
+    def advance(self, samples: int, lead: int) -> None:
         self._unsent += samples
-        if self._is_new or self._unsent >= self._stride:
+        if self._is_new or self._unsent >= lead // _MESSAGES_IN_A_LEAD:
             self.process.update_environment()
-            self.process.send("advance", self._key, self._unsent)
+            self.process.send("advance", self._key, self._unsent, lead)
             self._unsent, self._is_new = 0, False

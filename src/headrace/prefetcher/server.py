@@ -8,13 +8,13 @@ import threading
 import time
 import warnings
 import weakref
-from collections import Counter
 from multiprocessing.connection import wait
 from typing import Any
 
 from headrace.formats.reader import Columns
-from headrace.prefetcher.planner import Planner, Target
+from headrace.prefetcher.planner import Planner
 from headrace.prefetcher.report import Report
+from headrace.prefetcher.work import Target, Work
 from headrace.storage.cache.cache import Cache, open_caches
 from headrace.system.channels import Channel
 from headrace.system.meter import meter
@@ -32,7 +32,7 @@ class Server:
         self._pipe, self._parent = pipe, parent
         self._shared: dict[int, Any] = {}
         self._planners: dict[int, Planner] = {}
-        self._progress: Counter[int] = Counter()
+        self._progress: dict[int, tuple[int, int]] = {}
         self._handled = 0
 
     def set_environment(self, variables: dict[str, str]) -> None:
@@ -53,10 +53,10 @@ class Server:
             number: Target(self._shared[reader], self._shared[view], columns, sample_bytes)
             for number, (reader, view, columns, sample_bytes) in targets.items()
         }
-        self._planners[key] = Planner(pickle.loads(order), found)
+        self._planners[key] = Planner(Work(pickle.loads(order), found))
 
-    def advance(self, key: int, samples: int) -> None:
-        self._progress[key] += samples
+    def advance(self, key: int, samples: int, lead: int) -> None:
+        self._progress[key] = self._progress.get(key, (0, 0))[0] + samples, lead
 
     def end_plan(self, key: int) -> None:
         self._catch_up()
@@ -89,8 +89,8 @@ class Server:
 
     def _catch_up(self) -> None:
         while self._progress:
-            key, samples = self._progress.popitem()
-            self._planners[key].advance(samples)
+            key, (samples, lead) = self._progress.popitem()
+            self._planners[key].advance(samples, lead)
 
 
 def serve(descriptor: int, parent: int) -> None:

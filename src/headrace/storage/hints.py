@@ -13,6 +13,11 @@ class ReadHints(NamedTuple):
     planned_by: float = 0
     """A `time.monotonic()` until which a prefetcher may still be starting. Until then a reader waits for it to promise
     a missing frame, since guessing at the ranges would cut its large requests into many small ones."""
+    may_guess: bool = True
+    """False where what lies around a sample may be another node's, or may not be wanted for a long time."""
+
+    def around(self, size: int) -> "ReadHints":
+        return self._replace(read_around=size if self.may_guess else 0)
 
 
 NO_HINTS = ReadHints()
