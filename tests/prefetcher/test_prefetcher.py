@@ -204,11 +204,13 @@ def test_one_that_is_killed_is_replaced_and_goes_on_from_where_the_run_is(
     first = prefetcher().pid
     kill_prefetcher()
     shutil.rmtree(tmp_path)
-    assert next(stream) == 300
+    seen = []
+    while prefetchers.current.has_ended:  # Some batches were read together with earlier ones.
+        seen.append(next(stream))
     assert downloaded_by_prefetcher() > 0
     assert prefetcher().pid != first
     refuse_all(proxy)
-    assert list(islice(stream, 20)) == list(range(301, 321))
+    assert [*seen, *islice(stream, 20)] == list(range(300, 320 + len(seen)))
 
 
 @pytest.mark.parametrize("fault", ["crash", "no interpreter"])

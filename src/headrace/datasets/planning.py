@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import xxhash
@@ -73,7 +74,7 @@ class Plan:
         if self.catalog.kind == "concatenated":
             keys = [0] if len(sources) == 1 else _keys(sources)
             shuffling = _shuffling(self.preferences.shuffle, sources, self.order)
-            starts = [sum(source.count for source in sources[:number]) for number in range(len(sources))]
+            starts = accumulate((source.count for source in sources[:-1]), initial=0)
             return [
                 Track(key=key, stretches=(Stretch(0, start, source.count, shuffling),))
                 for source, key, start in zip(sources, keys, starts, strict=True)

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -39,8 +39,20 @@ class Preferences:
 
 
 def fingerprint_of(segments: Sequence[Segment]) -> str:
-    text = ";".join(f"{each.count},{each.nbytes},{each.digest}" for each in segments)
-    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogateescape"))
+    return xxhash.xxh3_128_hexdigest(b";".join(map(_described, segments)))
+
+
+def fingerprints_of_starts(segments: Sequence[Segment], counts: Container[int]) -> Iterator[str]:
+    """Of the first so many segments, for each of these counts, in one pass."""
+    digest = xxhash.xxh3_128()
+    for count, segment in enumerate(segments, 1):
+        digest.update(b";" * (count > 1) + _described(segment))
+        if count in counts:
+            yield digest.hexdigest()
+
+
+def _described(segment: Segment) -> bytes:
+    return f"{segment.count},{segment.nbytes},{segment.digest}".encode(errors="surrogateescape")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -265,7 +277,7 @@ class Catalog:
     transforms: Sequence[Function] = ()
     """Applied to every sample, after its source's own transform."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The samples in an epoch."""
         counts = [source.count for source in self.sources]

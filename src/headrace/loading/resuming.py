@@ -1,12 +1,13 @@
 """Fits a saved state to the data that is given now, which may have grown or be mixed otherwise."""
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from headrace.datasets.planning import Plan
-from headrace.datasets.sources import IndexedSource, Source
+from headrace.datasets.sources import IndexedSource, Source, fingerprints_of_starts
 from headrace.errors import HeadraceError, log, warn
 from headrace.loading.recounting import why_recounted
 from headrace.loading.state import Anchor, Mix, SavedSource, State, splits_of
@@ -16,6 +17,7 @@ from headrace.order.mixing import MIX_LANES, draws_by_lane, has_lanes
 from headrace.order.schedule import Position
 from headrace.order.streams import Stretch, Track, stage_mixer
 
+_MOST_CHANGES_LOGGED = 50
 _START_ANEW = "To train on this data from its start, load only the model's weights."
 
 
@@ -25,6 +27,27 @@ class OtherDataError(HeadraceError):
 
 class OtherSourceError(OtherDataError):
     """One source of a mixture is not the saved one."""
+
+
+class _ByContent:
+    """Finds a source's entry without comparing it with all the others."""
+
+    def __init__(self, entries: Sequence[SavedSource]) -> None:
+        self._entries, self._counts = entries, {entry.segments for entry in entries}
+        self._numbers: dict[tuple[str, str], list[int]] = {}
+        for number, entry in enumerate(entries):
+            self._numbers.setdefault((entry.form, entry.fingerprint), []).append(number)
+
+    def find(self, source: Source, *, take: bool = False) -> SavedSource | None:
+        """The first that is this source, with or without more appended."""
+        keys = [(source.form, each) for each in fingerprints_of_starts(source.segments, self._counts)]
+        for number in heapq.merge(*(self._numbers.get(key, ()) for key in keys)):
+            entry = self._entries[number]
+            if not _difference(source, entry):
+                if take:
+                    self._numbers[entry.form, entry.fingerprint].remove(number)
+                return entry
+        return None
 
 
 def fresh_state(plan: Plan) -> State:
@@ -55,15 +78,19 @@ def resumed_state(saved: State, plan: Plan) -> State:
     state = resume(saved, plan, matches, changes)
     if not changes:
         return state
+    if len(changes) > _MOST_CHANGES_LOGGED:
+        changes[_MOST_CHANGES_LOGGED - 1 : -1] = [f"{len(changes) - _MOST_CHANGES_LOGGED:,} more"]
     log.info("Resuming at step %d with changes: %s.", state.position.step, "; ".join(changes))
     return replace(state, anchor=Anchor(state.position))
 
 
 def _with_recounted_sources(saved: State, plan: Plan, changes: list[str]) -> State:
     """A position in data that release 0.1 misread means nothing now, so such a source starts a new pass."""
-    entries, restarted = list(saved.mix.sources), set()
+    if saved.order > 1:
+        return saved
+    entries, restarted, known = list(saved.mix.sources), set(), _ByContent(saved.mix.sources)
     for source, track in zip(plan.catalog.sources, plan.fresh_tracks(), strict=True):
-        if any(not _difference(source, entry) for entry in entries):
+        if known.find(source):
             continue
         for number, entry in enumerate(saved.mix.sources):
             if number not in restarted and (reason := why_recounted(source, entry)):
@@ -94,11 +121,9 @@ def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted:
                 f"{source.label} is not the data that this state was saved with: {difference}. Use the same data, or "
                 f"in a mixture give it another name, so that it joins as a new source. {_START_ANEW}"
             )
-    free = [entry for entry in saved if not any(entry is match for match in matches)]
-    for number, source in enumerate(sources):
-        if matches[number] is None and (same := [entry for entry in free if not _difference(source, entry)]):
-            matches[number] = same[0]
-            free = [entry for entry in free if entry is not same[0]]
+    unclaimed = _ByContent(_without(saved, matches))
+    matches = [entry or unclaimed.find(source, take=True) for source, entry in zip(sources, matches, strict=True)]
+    free = _without(saved, matches)
     strangers = [source for source, entry in zip(sources, matches, strict=True) if entry is None]
     # Names and weights show that a wholly new mixture is meant, as for annealing.
     if len(strangers) == len(sources) and not (weighted and all(source.name for source in sources)):
@@ -106,7 +131,7 @@ def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted:
             f"This state was saved with other data than {strangers[0].label}: {_difference(strangers[0], free[0])}. "
             f"Use the same data, which may have moved or been appended to. {_START_ANEW}"
         )
-    missing = [entry for entry in free if entry.track.weight or not any(each.track.weight for each in saved)]
+    missing = [entry for entry in free if entry.track.weight] if any(each.track.weight for each in saved) else free
     if missing and (unnamed := [source for source in strangers if source.name is None]):
         fix = "give the new source a name="
         if isinstance(unnamed[0], IndexedSource):
@@ -117,6 +142,11 @@ def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted:
             f"changed: {_difference(unnamed[0], missing[0])}."
         )
     return matches
+
+
+def _without(entries: Iterable[SavedSource], others: Iterable[SavedSource | None]) -> list[SavedSource]:
+    taken = set(map(id, others))
+    return [entry for entry in entries if id(entry) not in taken]
 
 
 def _check_splits(source: Source, entry: SavedSource) -> None:
@@ -148,7 +178,7 @@ def _difference(source: Source, entry: SavedSource) -> str | None:
 def _resume_concatenation(saved: State, plan: Plan, matches: list[SavedSource | None], changes: list[str]) -> State:
     """The epoch under way ends as it was planned, and changes apply from the next."""
     sources, position, fresh = plan.catalog.sources, saved.position, plan.fresh_tracks()
-    removed = [entry for entry in saved.mix.sources if not any(entry is match for match in matches)]
+    removed = _without(saved.mix.sources, matches)
     changes += [f"{entry.label} was removed" for entry in removed if entry.track.removed_at is None]
     for source, entry, track in zip(sources, matches, fresh, strict=True):
         changes += _changes_of(source, entry, track)
@@ -182,7 +212,8 @@ def _gaps_left_by(removed: list[SavedSource], saved: State) -> list[SavedSource]
     epoch, offset = saved.position.epoch, saved.position.offset
     parts = [(entry, stretch) for entry in saved.mix.sources if (stretch := entry.track.stretch_for(epoch))]
     parts = [(entry, each) for entry, each in parts if entry.track.removed_at is None or each.first_pass == epoch]
-    gaps = [(entry, stretch) for entry, stretch in parts if any(entry is each for each in removed)]
+    gone = set(map(id, removed))
+    gaps = [(entry, stretch) for entry, stretch in parts if id(entry) in gone]
     if not offset or not gaps:
         return []
     shuffling = gaps[0][1].shuffling
@@ -209,7 +240,7 @@ def _resume_endless(saved: State, plan: Plan, matches: list[SavedSource | None],
     """Every source goes on from its own place. Other weights, or other sources, begin a new stage."""
     sources, fresh = plan.catalog.sources, plan.fresh_tracks()
     drawn = dict(zip(map(id, saved.mix.sources), drawn_by_now(saved), strict=True))
-    removed = [entry for entry in saved.mix.sources if not any(entry is match for match in matches)]
+    removed = _without(saved.mix.sources, matches)
     changes += [f"{entry.label} was removed" for entry in removed if entry.track.weight]
     totals = sum(entry.track.weight for entry in saved.mix.sources), sum(track.weight for track in fresh)
     new_stage = bool(changes)

@@ -1,13 +1,12 @@
 """The schedule that a loader follows under a host, and the one that replays a run's past."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 
 from headrace.arguments import whole_number
 from headrace.datasets.planning import Plan
-from headrace.errors import HeadraceError, log, warn
+from headrace.errors import HeadraceError, log
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.state import MAX_COUNT, Anchor, Pace
 from headrace.order.dealing import Ranks
@@ -120,17 +119,3 @@ def check_repeats(plan: Plan, schedule: Schedule, position: Position, *, may_eva
         )
     if repeats and schedule.topology.rank == 0:
         log.info("%s come twice in this epoch.", cause)
-
-
-def warn_if_lanes_are_few(plan: Plan, schedule: Schedule) -> None:
-    nodes = schedule.topology.world_size // schedule.topology.ranks_per_node
-    for source, track in zip(plan.catalog.sources, schedule.stream.tracks, strict=True):
-        shuffling = track.stretches[-1].shuffling
-        if shuffling and shuffling.by_units and source.unit_edges is not None and nodes > shuffling.lanes:
-            lanes = 1 << (nodes - 1).bit_length()
-            unit_bytes = math.ceil(1.01 * source.count * source.sample_bytes / (len(source.unit_edges) - 1))
-            warn(
-                f"{source.label} can only be read in large pieces, so it is shuffled in {shuffling.lanes} lanes, and "
-                f"{nodes} nodes will download it about {nodes / shuffling.lanes:.1f} times. To download it once, pass "
-                f"shuffle=Shuffle(lanes={lanes}, window=1, run_bytes={unit_bytes})."
-            )

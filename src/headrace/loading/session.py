@@ -14,6 +14,7 @@ from headrace.datasets.planning import Plan
 from headrace.datasets.sources import Catalog
 from headrace.errors import HeadraceError, log, warn
 from headrace.loading import scheduling
+from headrace.loading.costs import report_shuffle_costs
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.making.supply import Supply
 from headrace.loading.resuming import fresh_state, resumed_state
@@ -165,10 +166,10 @@ class Session:
         """What `start_pass` gives. It starts again after a skip, a load or a new host, within the epoch."""
         epoch = self.settle().epoch
         scheduling.check_repeats(self.plan, self.schedule, self._position, may_evaluate=not self.host.commits)
-        scheduling.warn_if_lanes_are_few(self.plan, self.schedule)
         if not self._has_logged_passes and self.schedule.topology.rank == 0:
             self._has_logged_passes = True
             self.plan.catalog.log_passes()
+            report_shuffle_costs(self.plan.catalog, self.schedule)
         while True:
             changes = self._changes
             with closing(start_pass()) as items:
