@@ -60,4 +60,5 @@ def _by_lane(starts: Ints, size: int, places: Ints) -> Ints:
         is_one = places >= zeros
         found += (is_one ^ first_is_one) << bit
         places, counts = places - zeros * is_one, np.where(is_one, counts - zeros, zeros)
-    return found + (places << _LANE_BITS)
+    found += places << _LANE_BITS
+    return np.asarray(found)

@@ -30,9 +30,12 @@ def permute(indices: Ints, size: int | Ints, key: int | Words) -> Ints:
         tables = _shifts(np.arange(max(rows[0], columns[0]), dtype=np.uint64) + (keys + _ROUND_OFFSETS), limits)
     landed = _shuffle_grid(indices, rows, columns, keys, tables)
     (outside,) = (landed >= sizes).nonzero()
-    grid, kept = [sizes, rows, columns, keys], outside
+    kept = outside
     while len(outside):
-        sizes, rows, columns, keys = grid = [each[kept] if len(each) > 1 else each for each in grid]
+        if len(sizes) > 1:
+            sizes, rows, columns = sizes[kept], rows[kept], columns[kept]
+        if len(keys) > 1:
+            keys = keys[kept]
         landed[outside] = again = _shuffle_grid(landed[outside], rows, columns, keys, tables)
         (kept,) = (again >= sizes).nonzero()
         outside = outside[kept]
@@ -56,7 +59,7 @@ def _shuffle_grid(cells: Ints, rows: Ints, columns: Ints, keys: Words, tables: W
         moved, fixed, moved_limit, fixed_limit = fixed, moved, fixed_limit, moved_limit
     moved *= fixed_limit
     moved += fixed
-    return moved.view(np.int64)
+    return np.asarray(moved).view(np.int64)
 
 
 def _shifts(words: Words, limits: Words) -> Words:
