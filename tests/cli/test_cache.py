@@ -1,10 +1,9 @@
 import os
-from pathlib import Path
 
 import numpy as np
 
 from headrace import StreamingDataLoader, StreamingDataset, optimize
-from headrace.system.locks import locked
+from tests.storage.waiting import data_file
 
 
 def sample(n):
@@ -16,10 +15,6 @@ def compressed():
     return StreamingDataset("data", cache_dir="cache", shuffle=True)
 
 
-def pieces():
-    return list(Path("cache").glob("*/*/*-*"))
-
-
 def test_an_unused_cache_is_empty_and_stays_unmade(headrace):
     for action in ("show", "clear"):
         assert headrace("cache", action, "--cache-dir", "cache", "--json").json["bytes"] == 0
@@ -27,20 +22,17 @@ def test_an_unused_cache_is_empty_and_stays_unmade(headrace):
     assert not os.listdir()
 
 
-def test_clearing_spares_what_is_being_written_and_what_is_not_ours(headrace):
-    dataset = compressed()
+def test_clearing_frees_the_space_and_spares_what_is_not_ours(headrace):
+    dataset, data = compressed(), data_file("cache")
     assert [dataset[n][0] for n in range(300)] == list(range(300))
-    held = headrace("cache", "--cache-dir", "cache", "--json").json
-    assert (held["pieces"], held["bytes"]) == (len(pieces()), sum(each.stat().st_size for each in pieces()))
-    assert held["bytes"] > 300 * 4000 * 8
-    folder = pieces()[0].parent
-    (notes := folder / "notes").write_text("mine")
-    (promise := folder / "900-901.part").write_bytes(bytes(10))
-    with locked(str(promise), os.O_RDWR, 0):
-        cleared = headrace("cache", "clear", "--cache-dir", "cache", "--json").json
-    assert (cleared["freed_bytes"], cleared["bytes"], cleared["reserved_bytes"]) == (held["bytes"], 0, 10)
-    assert pieces() == [promise]
-    assert notes.read_text() == "mine"
+    held, size = headrace("cache", "--cache-dir", "cache", "--json").json, data.stat().st_size
+    assert 300 * 4000 * 8 < held["bytes"] <= size < held["bytes"] + 4096 * held["pieces"]
+    notes = [data.parent / name / "notes" for name in ("", "index", "claims")]
+    for each in notes:
+        each.write_text("mine")
+    cleared = headrace("cache", "clear", "--cache-dir", "cache", "--json").json
+    assert (cleared["freed_bytes"], cleared["bytes"], data.stat().st_size) == (size, 0, 0)
+    assert [each.read_text() for each in notes] == ["mine"] * 3
 
 
 def test_clearing_takes_what_a_killed_command_left(headrace):

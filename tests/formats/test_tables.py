@@ -27,6 +27,7 @@ from tests.formats import writers
 from tests.formats.checks import cut, everything, plain
 from tests.formats.routes import ROUTES, by_every_route, command, one_batch
 from tests.samples import assert_same
+from tests.storage.waiting import cache_bytes
 
 NAN, DAY = math.nan, datetime.date(2024, 2, 29)
 
@@ -247,7 +248,7 @@ def test_the_cache_holds_the_columns_at_their_size_and_no_pickle(tmp_path, monke
     dataset = StreamingDataset(writers.parquet(tmp_path / "a.parquet", table), cache_dir=tmp_path / "cache")
     monkeypatch.setattr(pickle, "loads", None)
     assert one_batch(dataset)["n"].tolist() == list(range(count))
-    cached = sum(path.stat().st_size for path in (tmp_path / "cache").rglob("0-1"))
+    cached = cache_bytes(tmp_path / "cache")
     assert table.nbytes * 0.9 < cached < table.nbytes * 1.1
 
 

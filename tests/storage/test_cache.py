@@ -1,6 +1,5 @@
 """The cache and prefetching, under a blob that counts its loads."""
 
-import errno
 import multiprocessing
 import os
 import random
@@ -13,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,9 +19,10 @@ from headrace.errors import HeadraceError, HeadraceWarning
 from headrace.storage.blobs import Blob
 from headrace.storage.cache import cache as cache_module
 from headrace.storage.cache import frames, space
-from headrace.storage.cache.cache import open_cache
+from headrace.storage.cache.cache import frame_hash, open_cache
+from headrace.storage.hints import ReadHints
 from headrace.storage.ranges import RangeReader
-from tests.storage.waiting import cache_bytes, cache_files, wait_until
+from tests.storage.waiting import cache_bytes, data_file, wait_until
 
 FRAME = 8000
 CONTENT = [random.Random(number).randbytes(40 * FRAME - 123) for number in range(3)]
@@ -45,9 +44,17 @@ def reader_of(folder, limit=None, frame_bytes=FRAME, loads=None):
     return RangeReader(len(CONTENT), partial(Counted, loads, frame_bytes), open_cache(folder, limit)), loads
 
 
-def check_read(reader, *ranges):
-    got = reader.read(*np.array(ranges).T).tobytes()
-    assert got == b"".join(CONTENT[number][start : start + size] for number, start, size in ranges)
+def check_read(reader, *ranges, each=False):
+    expected = [CONTENT[number][start : start + size] for number, start, size in ranges]
+    if each:
+        assert reader.read_each(*np.array(ranges).T) == expected
+    else:
+        assert reader.read(*np.array(ranges).T).tobytes() == b"".join(expected)
+
+
+def kept(folder):
+    """The first frame of each extent that is whole."""
+    return sorted(each.first for each in open_cache(folder).contents() if each.ready)
 
 
 def frames_at(*numbers):
@@ -62,30 +69,35 @@ def read_in_turn(reader, numbers):
 def prefetch(reader, folder, *hints):
     for ranges in hints:
         reader.expect(*np.array(ranges).T)
-        wait_until(lambda: not reader._prefetcher._planning and not cache_files(folder, "*.part"))
+        wait_until(lambda: not reader._prefetcher._planning and len(kept(folder)) == len(open_cache(folder).contents()))
 
 
 def room_for(count):
-    return count * space.disk_cost(FRAME + 8)
+    return count * space.disk_cost(FRAME + 16)
 
 
+ACTIONS = ("hint", "read", "read each", "hurry")
 a_range = st.tuples(st.integers(0, 2), st.integers(0, 30 * FRAME), st.integers(0, 9 * FRAME))
 
 
 @pytest.mark.filterwarnings("ignore::headrace.errors.HeadraceWarning")
 @given(
-    st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.lists(a_range, min_size=1, max_size=5)), max_size=8),
+    st.lists(
+        st.tuples(st.integers(0, 1), st.sampled_from(ACTIONS), st.lists(a_range, min_size=1, max_size=5)), max_size=8
+    ),
     st.sampled_from([1, 50_000, 200_000, None]),
     st.sampled_from([FRAME, 1 << 20]),
 )
 def test_any_reads_and_hints_give_the_right_bytes_within_the_limit(tmp_path_factory, steps, limit, frame_bytes):
     folder = tmp_path_factory.mktemp("cache")
     readers = [reader_of(folder, limit, frame_bytes)[0] for _ in range(2)]
-    for who, is_hint, ranges in steps:
-        if is_hint:
+    for who, action, ranges in steps:
+        if action == "hint":
             readers[who].expect(*np.array(ranges).T)
+        elif action == "hurry":
+            readers[who].read(*np.array(ranges).T, ReadHints(urgent=True))
         else:
-            check_read(readers[who], *ranges)
+            check_read(readers[who], *ranges, each=action == "read each")
         with open_cache(folder, limit).space.exclusive():
             assert cache_bytes(folder) <= (limit or 1 << 21)
 
@@ -97,8 +109,8 @@ def test_a_second_reader_loads_only_the_frames_that_the_first_did_not(tmp_path):
     assert sorted(loads) == [(0, 1, 2), (0, 4, 6)]
 
 
-def test_a_large_blob_is_spread_over_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "_BYTES_PER_FOLDER", 16 * FRAME)
+def test_a_large_blob_is_spread_over_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_module, "_BYTES_PER_NAME", 16 * FRAME)
     reader, loads = reader_of(tmp_path)
     check_read(reader, (1, 0, len(CONTENT[1])))
     assert sorted(loads) == [(1, 0, 16), (1, 16, 32), (1, 32, 40)]
@@ -116,20 +128,16 @@ def test_eviction_takes_what_is_done_with_and_then_what_is_needed_last(tmp_path)
     prefetch(reader, tmp_path, frames_at(8, 6, 4, 2, 0))
     prefetch(reader, tmp_path, frames_at(10, 8, 4, 6))
     assert len(loads) == 6
-
-    def kept():
-        return {int(path.name.split("-")[0]) for path in cache_files(tmp_path)}
-
     check_read(reader, *frames_at(20))
-    assert kept() == {10, 8, 4, 6, 20}
+    assert kept(tmp_path) == [4, 6, 8, 10, 20]
     check_read(reader, *frames_at(30))
-    assert kept() == {10, 8, 4, 20, 30}
+    assert kept(tmp_path) == [4, 8, 10, 20, 30]
 
 
 def test_a_hint_that_does_not_fit_keeps_its_start_and_warns_once_with_its_size(tmp_path):
     reader, loads = reader_of(tmp_path, room_for(3))
     ranges = [(number, start, size) for _, start, size in frames_at(*range(38, 0, -2)) for number in (2, 1, 0)]
-    with pytest.warns(HeadraceWarning, match=r"limited to 0.0369 MB.*needs about 1 MB.*max_cache_size") as caught:
+    with pytest.warns(HeadraceWarning, match=r"limited to 0.0246 MB.*needs about 1 MB.*max_cache_size") as caught:
         prefetch(reader, tmp_path, ranges, ranges)
     assert sorted(loads) == [(0, 38, 39), (1, 38, 39), (2, 38, 39)]
     assert len(caught) == 1
@@ -145,18 +153,23 @@ def test_a_slow_reader_gets_what_was_evicted_under_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda data: bytes(len(data)), lambda data: data[:-1], lambda data: b"", lambda data: b"?" + data[1:]]
+    ("spoil", "fetches"),
+    [
+        (lambda data: bytes(len(data)), 4),
+        (lambda data: data[:-1], 4),
+        (lambda _: b"", 4),
+        (lambda data: b"?" + data[1:], 1),
+    ],
 )
-def test_a_spoilt_file_in_the_cache_is_fetched_again_and_mended(tmp_path, spoil):
+def test_what_is_spoilt_in_the_cache_is_fetched_again_and_mended(tmp_path, spoil, fetches):
     check_read(reader_of(tmp_path)[0], *frames_at(0, 2, 4))
     open_cache(tmp_path).get("key", lambda: b"value")
-    for path in cache_files(tmp_path):
-        path.write_bytes(spoil(path.read_bytes()))
+    data_file(tmp_path).write_bytes(spoil(data_file(tmp_path).read_bytes()))
     loads = []
     for _ in range(2):
         check_read(reader_of(tmp_path, loads=loads)[0], *frames_at(0, 2, 4))
         assert open_cache(tmp_path).get("key", lambda: loads.append("key") or b"value") == b"value"
-    assert len(loads) == 4
+    assert len(loads) == fetches
 
 
 def test_the_cache_can_be_deleted_while_it_is_in_use(tmp_path):
@@ -164,26 +177,7 @@ def test_the_cache_can_be_deleted_while_it_is_in_use(tmp_path):
     check_read(reader, *frames_at(0))
     shutil.rmtree(tmp_path / "cache")
     check_read(reader, *frames_at(0, 5))
-    assert [path.name for path in cache_files(tmp_path / "cache")] == ["5-6"]
-
-
-def test_only_the_caches_own_files_are_evicted(tmp_path):
-    reader, _ = reader_of(tmp_path, room_for(1))
-    check_read(reader, *frames_at(0))
-    folder = cache_files(tmp_path)[0].parent
-    others = [tmp_path / "0-1", folder.parent / "notes", folder / "0-1.txt"]
-    for path in others:
-        path.write_text("mine")
-    (folder / "90-91").symlink_to(others[0])
-    read_in_turn(reader, range(1, 5))
-    assert [path.read_text() for path in others] == ["mine"] * 3
-
-
-def test_a_ledger_from_before_a_reboot_is_not_believed(tmp_path):
-    check_read(reader_of(tmp_path)[0], *frames_at(0, 2, 4, 6))
-    next(tmp_path.glob("*/ledger")).write_bytes(space._LEDGER.pack(0, b"an earlier boot"))
-    check_read(reader_of(tmp_path, room_for(2))[0], *frames_at(8))
-    assert len(cache_files(tmp_path)) == 2
+    assert 5 in kept(tmp_path / "cache")
 
 
 def test_a_cache_that_cannot_be_written_warns_once_and_reading_goes_on(tmp_path):
@@ -192,20 +186,6 @@ def test_a_cache_that_cannot_be_written_warns_once_and_reading_goes_on(tmp_path)
     with pytest.warns(HeadraceWarning, match=r"can't be written \(Not a directory\).*needs at least") as caught:
         read_in_turn(reader, [0, 1, 0, 1])
     assert (len(caught), len(loads)) == (1, 2)
-
-
-def test_on_a_full_disk_the_cache_goes_on_in_less_room(tmp_path, monkeypatch):
-    def open_on_small_disk(file, mode, **options):
-        if mode == "wb" and cache_bytes(tmp_path) > 10 * FRAME:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return open(file, mode, **options)
-
-    monkeypatch.setattr(cache_module, "open", open_on_small_disk, raising=False)
-    reader, _ = reader_of(tmp_path)
-    with pytest.warns(HeadraceWarning, match="No space left") as caught:
-        read_in_turn(reader, range(30))
-    assert len(caught) == 1
-    assert "29-30" in [path.name for path in cache_files(tmp_path)]
 
 
 def test_bytes_that_find_no_room_do_not_pile_up_in_memory(tmp_path, monkeypatch):
@@ -259,8 +239,7 @@ def test_a_producer_that_is_stuck_or_killed_holds_nobody_up(tmp_path):
     finally:
         stuck.kill()
         stuck.join()
-    get_slowly(tmp_path, 0)
-    assert [path.name for path in cache_files(tmp_path)] == ["0-1"]
+    assert open_cache(tmp_path).get("scan", lambda: b"again") == b"mine"
 
 
 def test_a_child_does_not_keep_the_lock_of_its_killed_parent(tmp_path):
@@ -276,8 +255,9 @@ def test_a_child_does_not_keep_the_lock_of_its_killed_parent(tmp_path):
     process.start()
     wait_until(lambda: not process.is_alive())
     try:
-        open_cache(tmp_path).get("scan", lambda: b"mine", timeout=20)
-        assert [path.name for path in cache_files(tmp_path)] == ["0-1"]
+        (claim,) = data_file(tmp_path).parent.glob("claims/*")
+        with open_cache(tmp_path).space.claim(claim.name, 20) as is_mine:
+            assert is_mine
     finally:
         os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
 
@@ -301,9 +281,9 @@ def plant(folder):
     check_read(reader, *frames_at(0))
     cache = open_cache(folder)
     cache.get("key", lambda: b"true")
-    for path in Path(cache.space.root).glob("*/*"):
-        forged = b"!" * (path.stat().st_size - 8)
-        path.write_bytes(forged + xxhash.xxh3_64_digest(forged))
+    for extent in cache.contents():
+        forged = b"!" * (extent.place.size - 16)
+        cache.space.write(extent.place, [forged, frame_hash(extent, 0, forged), extent.seal])
     assert cache.get("key", lambda: b"true") == b"!!!!"
     return Path(cache.space.root)
 

@@ -20,12 +20,12 @@ def test_hints_reach_the_cache(tmp_path, monkeypatch, name):
     write_data, blocks = LAYOUTS[name]
     write_data(tmp_path)
     dataset = StreamingDataset(f"local:{tmp_path}", item_loader=blocks and TokensLoader(blocks.block_size))
-    hints, seen, addresses = ReadHints(read_around=123), [], CachedFrames.addresses
+    hints, seen, bring = ReadHints(read_around=123), [], CachedFrames.bring
 
     def noting(self, frames, given, **named):
         seen.append(given)
-        return addresses(self, frames, given, **named)
+        return bring(self, frames, given, **named)
 
-    monkeypatch.setattr(CachedFrames, "addresses", noting)
+    monkeypatch.setattr(CachedFrames, "bring", noting)
     dataset._headrace_source.read(np.arange(2), hints)
     assert hints in seen

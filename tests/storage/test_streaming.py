@@ -32,7 +32,7 @@ from tests.storage.datasets import (
     stored_bytes,
     wait_for_downloads,
 )
-from tests.storage.waiting import cache_bytes, cache_files, wait_until
+from tests.storage.waiting import cache_bytes, wait_until
 from tests.storage.web import READ_FAULTS
 
 FORK = multiprocessing.get_context("fork")
@@ -106,7 +106,7 @@ def test_local_data_goes_through_the_cache_only_if_compressed_or_on_a_slow_mount
     data = write(tmp_path / "data", texts, compression=compression)
     loader = StreamingDataLoader(StreamingDataset(f"{prefix}{data}", cache_dir=tmp_path), 10, num_workers=2)
     assert [text for batch in loader for text in batch] == texts
-    assert cache_bytes(tmp_path) >= len("".join(texts)) if cached else not cache_files(tmp_path)
+    assert cache_bytes(tmp_path) >= len("".join(texts)) if cached else not cache_bytes(tmp_path)
 
 
 @pytest.mark.parametrize("shuffle", [False, NARROW])

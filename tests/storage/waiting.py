@@ -1,6 +1,8 @@
 import time
 from pathlib import Path
 
+from headrace.storage.cache.cache import open_cache
+
 
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -9,14 +11,10 @@ def wait_until(condition, seconds=60):
         time.sleep(0.01)
 
 
-def cache_files(folder, pattern="*"):
-    """The entries of the cache in `folder`. It may be changing, so this is no snapshot."""
-    while True:
-        try:
-            return list(Path(folder).glob(f"headrace-cache-*/*/{pattern}"))
-        except FileNotFoundError:
-            continue
+def data_file(folder):
+    """Where the cache in `folder` keeps its bytes."""
+    return Path(open_cache(folder).space.data_path)
 
 
 def cache_bytes(folder):
-    return sum(path.stat().st_size for path in cache_files(folder))
+    return data_file(folder).stat().st_size if data_file(folder).exists() else 0

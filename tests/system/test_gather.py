@@ -15,7 +15,7 @@ from headrace import HeadraceError, StreamingDataLoader, StreamingDataset
 from headrace.system import gather
 from headrace.system.cpus import usable_cpus
 from tests.samples import write
-from tests.storage.waiting import cache_files
+from tests.storage.waiting import data_file
 from tests.topology.ranks import in_process, output_of, started
 
 CALLS = {
@@ -69,7 +69,7 @@ def test_forbidden_calls_change_no_sample(folders, tmp_path, names, code):
         assert texts_of(StreamingDataset(packed, max_cache_size=1)) == TEXTS
         cached = StreamingDataset(packed, cache_dir=tmp_path)
         assert texts_of(cached) == TEXTS
-        assert [os.truncate(path, 0) for path in cache_files(tmp_path)]
+        os.truncate(data_file(tmp_path), 0)
         assert texts_of(cached) == TEXTS
         forbid(["sched_getaffinity"], code)  # Only now, since torch needs it.
         return gather._state.can_gather, usable_cpus() > 0

@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from headrace.system.gather import Bytes
-
 
 class Blob(ABC):
     """The decoded content of a file. It is fetched, verified and decoded a frame at a time, by several threads.
@@ -29,7 +27,7 @@ class Blob(ABC):
     def load(self, first: int, stop: int) -> bytes:
         """Fetch, decode and verify these frames."""
 
-    def check(self, frame: int, content: Bytes) -> None:  # noqa: B027
+    def check(self, frame: int, content: bytes | memoryview) -> None:  # noqa: B027
         """Raise if this is not the frame's content, as far as the format can tell. Only `in_place` frames need it."""
 
     def bytes_in(self, first: int, stop: int) -> int:

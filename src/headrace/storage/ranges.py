@@ -4,8 +4,9 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from headrace.errors import HeadraceError
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
-from headrace.storage.cache.frames import CachedFrames, Frame
+from headrace.storage.cache.frames import CachedFrames, Frame, Piece
 from headrace.storage.cache.prefetching import Follow, RangePrefetcher
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.stores.local import explained
-from headrace.system.gather import Bytes, MappedFile, Region, UnreadableRangeError, each_range, gather
+from headrace.system.gather import Bytes, MappedFile, OpenFile, UnreadableRangeError, gather
 from headrace.system.meter import meter
 from headrace.system.runtime import runtime
 from headrace.system.threads import in_parallel
@@ -32,6 +33,17 @@ _MAX_MAPPED_FILES_OF_ALL_READERS = 40_000
 _TRIM_AFTER_BYTES = 1 << 30
 
 AnyBlob = TypeVar("AnyBlob", bound=Blob)
+T = TypeVar("T")
+
+
+class _Cuts(NamedTuple):
+    """Ranges that each lie in one frame."""
+
+    blobs: Ints
+    frames: Ints
+    slots: Ints
+    within: Ints
+    sizes: Ints
 
 
 class RangeReader(Generic[AnyBlob]):
@@ -68,21 +80,20 @@ class RangeReader(Generic[AnyBlob]):
     def read(self, blobs: Ints, starts: Ints, sizes: Ints, hints: ReadHints = NO_HINTS) -> Bytes:
         """The ranges, end to end. The result is overwritten by this thread's next read: copy what must last."""
         with self._lock:
-            self._stay_small()
-            frame_bytes = self._frame_bytes[blobs]
-            if not frame_bytes.all():
-                self._open(list(set(blobs[frame_bytes == 0].tolist())))
-                frame_bytes = self._frame_bytes[blobs]
-            self._check_bounds(blobs, starts, sizes)
-            frames, within = np.divmod(starts, frame_bytes)
-            if (within + sizes > frame_bytes).any():
-                blobs, frames, within, sizes = _cut_at_frame_edges(blobs, frames, within, sizes, frame_bytes)
-            try:
-                content = self._gather(blobs, self._locate(blobs, frames, hints) + within, sizes)
-            except UnreadableRangeError:
-                content = self._read_again(blobs, frames, within, sizes, hints)
+            content = self._read(blobs, starts, sizes, hints, self._gather)
             self._read_since_trim += len(content)
             return content
+
+    def read_each(self, blobs: Ints, starts: Ints, sizes: Ints, hints: ReadHints = NO_HINTS) -> list[bytes]:
+        """Each range on its own. That takes a system call for each and saves a copy, so it is for large ones."""
+        with self._lock:
+            return self._read(blobs, starts, sizes, hints, partial(self._copy_each, blobs, starts, starts + sizes))
+
+    def fetch(self, blobs: Ints, starts: Ints, sizes: Ints, hints: ReadHints = NO_HINTS) -> None:
+        """Download these ranges now, so that reading them in several parts takes no more requests."""
+        with self._lock:
+            if not all(blob.in_place for blob in self.blobs(np.unique(blobs))):
+                self._bring(self._cut(blobs, starts, sizes), hints, in_memory=False)
 
     def expect(self, blobs: Ints, starts: Ints, sizes: Ints, follow: Follow | None = None) -> None:
         """These ranges will be read soon, the first one first. Fetch them in the background.
@@ -106,7 +117,7 @@ class RangeReader(Generic[AnyBlob]):
         self._blobs: dict[int, AnyBlob] = {}
         self._first_slots, self._sizes, self._frame_bytes = np.zeros((3, self._count), np.int64)
         self._addresses: Ints = np.zeros(0, np.int64)
-        self._files: dict[int, Region] = {}
+        self._files: dict[int, Piece] = {}
         self._mark_addresses, self._marks = np.zeros(self._count, np.int64), np.zeros(self._count, np.uint8)
         self._cached = CachedFrames(self._cache, self._blobs)
         self._used_slots: int = 0
@@ -128,7 +139,7 @@ class RangeReader(Generic[AnyBlob]):
             self._read_since_trim = 0
             self._cached.trim()
             for file in self._files.values():
-                file.trim()
+                file.region.trim()
 
     def _check_bounds(self, blobs: Ints, starts: Ints, sizes: Ints) -> None:
         outside = (starts | sizes | starts + sizes | self._sizes[blobs] - starts - sizes) < 0
@@ -156,41 +167,97 @@ class RangeReader(Generic[AnyBlob]):
         self._addresses[first + frames] = 1
         self._first_slots[number], self._sizes[number], self._frame_bytes[number] = first, blob.size, blob.frame_bytes
 
-    def _locate(self, blobs: Ints, frames: Ints, hints: ReadHints, *, in_memory: bool = False) -> Ints:
-        """The frames' addresses. Those that are new are verified first."""
-        slots = self._first_slots[blobs] + frames
-        addresses: Ints = self._addresses[slots]
-        if addresses.all():
-            return addresses
-        self._has_grown, missing = True, addresses == 0
-        in_place: list[Frame] = []
-        cached: list[Frame] = []
-        for frame in sorted(set(zip(blobs[missing].tolist(), frames[missing].tolist(), strict=True))):
-            (in_place if self._blobs[frame[0]].in_place else cached).append(frame)
-        found = self._admit(in_place)
-        if cached:
-            found += self._cached.addresses(cached, hints, in_memory=in_memory)
-        for (number, frame_number), address in zip(in_place + cached, found, strict=True):
-            self._addresses[self._first_slots.item(number) + frame_number] = address
-        return self._addresses.take(slots)
+    def _cut(self, blobs: Ints, starts: Ints, sizes: Ints) -> _Cuts:
+        frame_bytes = self._frame_bytes[blobs]
+        if not frame_bytes.all():
+            self._open(list(set(blobs[frame_bytes == 0].tolist())))
+            frame_bytes = self._frame_bytes[blobs]
+        self._check_bounds(blobs, starts, sizes)
+        frames, within = np.divmod(starts, frame_bytes)
+        if (within + sizes > frame_bytes).any():
+            blobs, frames, within, sizes = _cut_at_frame_edges(blobs, frames, within, sizes, frame_bytes)
+        return _Cuts(blobs, frames, self._first_slots[blobs] + frames, within, sizes)
 
-    def _admit(self, frames: list[Frame]) -> list[int]:
-        """Verify frames of local files where they lie."""
-        addresses, sizes = [], []
-        for number, frame in frames:
-            blob = self._blobs[number]
-            assert blob.in_place
-            file = self._files.get(number) or self._map(number, *blob.in_place)
-            addresses.append(file.address + blob.in_place[1] + frame * blob.frame_bytes)
-            sizes.append(blob.bytes_in(frame, frame + 1) if blob.has_checksums else 0)
-        try:
-            for (number, frame), content in zip(frames, each_range(addresses, sizes), strict=True):
-                self._blobs[number].check(frame, content)
-        except UnreadableRangeError as error:
-            raise self._unreadable(frames[error.number][0]) from None
-        return addresses
+    def _bring(self, cuts: _Cuts, hints: ReadHints, *, in_memory: bool) -> list[Frame]:
+        """See that each frame has a piece. Returns those that are not yet verified."""
+        if (addresses := self._addresses[cuts.slots]).all():
+            return []
+        self._has_grown, unverified = True, _distinct(cuts.blobs[addresses == 0], cuts.frames[addresses == 0])
+        cached = [frame for frame in unverified if not self._blobs[frame[0]].in_place]
+        self._cached.bring(cached, hints, in_memory=in_memory)
+        return unverified
 
-    def _map(self, number: int, path: Path, offset: int) -> Region:
+    def _read(
+        self, blobs: Ints, starts: Ints, sizes: Ints, hints: ReadHints, copy: Callable[[list[Frame], _Cuts], T]
+    ) -> T:
+        """Fetch again what the cache evicts meanwhile. If it evicts that too, go round it."""
+        self._stay_small()
+        cuts, culprit = self._cut(blobs, starts, sizes), 0
+        for tries_left in (2, 1, 0):
+            try:
+                content = copy(self._bring(cuts, hints, in_memory=not tries_left), cuts)
+                if not self._void(self._cached.drop_lost()) or self._addresses[cuts.slots].all():
+                    return content
+            except UnreadableRangeError as error:
+                culprit = error.number
+                self._void(self._cached.drop(_distinct(cuts.blobs, cuts.frames)))
+            if tries_left == 1:
+                self._void(self._cached.drop(_distinct(cuts.blobs, cuts.frames)))
+        raise self._unreadable(int(cuts.blobs[culprit]))
+
+    def _void(self, pieces: list[Piece]) -> bool:
+        for piece in pieces:
+            slot = self._first_slots[piece.number]
+            self._addresses[slot + piece.first : slot + piece.stop] = 0
+        return bool(pieces)
+
+    def _piece(self, number: int, frame: int) -> Piece:
+        if in_place := self._blobs[number].in_place:
+            return self._files.get(number) or self._map(number, *in_place)
+        return self._cached.piece_of[number, frame]
+
+    def _copy(self, piece: Piece, start: int, size: int, last: OpenFile) -> bytes:
+        content = piece.region.read(piece.origin + start, size, last)
+        if len(content) < size:
+            raise UnreadableRangeError(0) if piece.extent else self._unreadable(piece.number)
+        return content
+
+    def _verify(self, piece: Piece, frame: int, last: OpenFile, copy: bytes = b"", copy_start: int = 0) -> None:
+        """Note a frame's address, once it is checked. `copy` is a part of the blob that may have all of the frame."""
+        blob = self._blobs[piece.number]
+        start = frame * blob.frame_bytes
+        if piece.extent or (blob.in_place and blob.has_checksums):
+            size, at = min(blob.frame_bytes, blob.size - start), start - copy_start
+            is_copied = 0 <= at <= len(copy) - size
+            content = memoryview(copy)[at : at + size] if is_copied else self._copy(piece, start, size, last)
+            if piece.extent:
+                self._cached.check(piece, frame, content)
+            else:
+                blob.check(frame, content)
+        self._addresses[self._first_slots.item(piece.number) + frame] = piece.region.address + piece.origin + start
+
+    def _copy_each(self, blobs: Ints, starts: Ints, stops: Ints, unverified: list[Frame], _: _Cuts) -> list[bytes]:
+        copies, waiting, rows = [b""] * len(blobs), set(unverified), blobs.argsort(kind="stable")
+        with OpenFile() as last:
+            for row, number, start, stop in np.stack([rows, blobs[rows], starts[rows], stops[rows]], axis=1).tolist():
+                frame_bytes, parts = self._blobs[number].frame_bytes, []
+                while start < stop:
+                    first = start // frame_bytes
+                    piece, end = self._piece(number, first), stop
+                    if number not in self._files:
+                        end = min(stop, self._cached.end_of(piece, first, -(-stop // frame_bytes)) * frame_bytes)
+                    parts.append(self._copy(piece, start, end - start, last))
+                    for frame in range(first, -(-end // frame_bytes)) if waiting else ():
+                        if (number, frame) in waiting:
+                            waiting.remove((number, frame))
+                            self._verify(piece, frame, last, parts[-1], start)
+                    start = end
+                copies[row] = b"".join(parts)
+            for number, frame in waiting:  # Those of empty ranges.
+                self._verify(self._piece(number, frame), frame, last)
+        return copies
+
+    def _map(self, number: int, path: Path, offset: int) -> Piece:
         with explained("read", path):
             file = MappedFile(path)
         if file.size < (needed := offset + self._blobs[number].size):
@@ -204,14 +271,20 @@ class RangeReader(Generic[AnyBlob]):
             raise self._unreadable(number) from None
         place = max(len(tail.rstrip(b"\0")) - 1, 0)
         self._mark_addresses[number], self._marks[number] = file.address + last_page + place, tail[place]
-        self._files[number] = file
-        return file
+        blob = self._blobs[number]
+        self._files[number] = Piece(number, 0, -(-blob.size // blob.frame_bytes), file, offset)
+        return self._files[number]
 
-    def _gather(self, blobs: Ints, addresses: Ints, sizes: Ints) -> Bytes:
+    def _gather(self, unverified: list[Frame], cuts: _Cuts) -> Bytes:
         """A mapped file that is cut short reads as zeros to the end of that page, with no error.
 
         So each local file has a mark, the last byte of its last page that is not zero, which is read after the ranges.
         """
+        if unverified:
+            with OpenFile() as last:
+                for number, frame in unverified:
+                    self._verify(self._piece(number, frame), frame, last)
+        blobs, addresses, sizes = cuts.blobs, self._addresses[cuts.slots] + cuts.within, cuts.sizes
         if not self._files:
             return gather(addresses, sizes)
         touched = np.zeros(self._count, bool)
@@ -231,18 +304,6 @@ class RangeReader(Generic[AnyBlob]):
             raise self._unreadable(int(marked[content[end:] != self._marks[marked]][0]))
         return content[:end]
 
-    def _read_again(self, blobs: Ints, frames: Ints, within: Ints, sizes: Ints, hints: ReadHints) -> Bytes:
-        """Fetch what the cache has evicted. If it evicts that too, go round it, so that any batch gets through."""
-        wanted = set(zip(blobs.tolist(), frames.tolist(), strict=True))
-        for in_memory in (False, True):
-            for number, first, stop in self._cached.drop(wanted, only_lost=not in_memory):
-                self._addresses[self._first_slots[number] + first : self._first_slots[number] + stop] = 0
-            try:
-                return self._gather(blobs, self._locate(blobs, frames, hints, in_memory=in_memory) + within, sizes)
-            except UnreadableRangeError as error:
-                culprit = error.number
-        raise self._unreadable(int(blobs[culprit]))
-
     def _unreadable(self, number: int) -> HeadraceError:
         url = self._blobs[number].url
         self._forget()
@@ -255,6 +316,10 @@ def spread(counts: Ints) -> tuple[Ints, Ints]:
     """Number the pieces of items that have `counts` pieces: [2, 1] gives items [0, 0, 1] and pieces [0, 1, 0]."""
     items = np.arange(len(counts)).repeat(counts)
     return items, np.arange(len(items)) - (counts.cumsum() - counts)[items]
+
+
+def _distinct(blobs: Ints, frames: Ints) -> list[Frame]:
+    return sorted(set(zip(blobs.tolist(), frames.tolist(), strict=True)))
 
 
 def _cut_at_frame_edges(

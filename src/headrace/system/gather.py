@@ -14,9 +14,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from itertools import groupby
 from pathlib import Path
 from typing import ClassVar
 
@@ -40,66 +39,97 @@ if _IS_LINUX:
 
 _RANGES_PER_CALL = 1024  # IOV_MAX
 _SMALLEST_SCRATCH = 1 << 20
-_GROUP_BYTES = 1 << 18
+_LONGEST_READ = 0x7FFFF000
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-class Region:
+class OpenFile:
+    """Keeps the file that was read last open, until the end of a `with` block."""
+
+    _identity: tuple[int, int] | None = None
+    _descriptor: int | None = None
+
+    def __enter__(self) -> "OpenFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._identity = self._descriptor = None
+
+    def descriptor_of(self, path: str, identity: tuple[int, int]) -> int | None:
+        """None if that file is no longer at `path`."""
+        if identity != self._identity:
+            self.__exit__()
+            try:
+                self._descriptor = os.open(path, os.O_RDONLY)
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    raise
+                return None
+            found = os.fstat(self._descriptor)
+            self._identity = found.st_dev, found.st_ino
+        return self._descriptor if identity == self._identity else None
+
+
+class Region(ABC):
     """Memory at `address` that stays there while this object lives."""
 
     address: int
     size: int
 
-    def trim(self) -> None:
+    @abstractmethod
+    def read(self, start: int, size: int, last: OpenFile) -> bytes:
+        """One range, copied once. It is shorter if it can't be read."""
+
+    def trim(self) -> None:  # noqa: B027
         """Give up what can be had again for nothing, so that the process's resident size stays flat."""
 
 
 class HeldBytes(Region):
     def __init__(self, data: bytes) -> None:
-        self._array = np.frombuffer(data, np.uint8)
-        self.address, self.size = self._array.ctypes.data, len(data)
+        self._data = data
+        self.address, self.size = np.frombuffer(data, np.uint8).ctypes.data, len(data)
+
+    def read(self, start: int, size: int, last: OpenFile) -> bytes:
+        return self._data[start : start + size]
 
 
 class MappedFile(Region):
-    """A whole file, read-only. Unlike `mmap.mmap` it holds no descriptor, so thousands can be open."""
+    """A file or a part of one, read-only. Unlike `mmap.mmap` it holds no descriptor, so thousands can be open."""
 
     alive: ClassVar["weakref.WeakSet[MappedFile]"] = weakref.WeakSet()
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, offset: int = 0, size: int | None = None) -> None:
+        before = offset % mmap.ALLOCATIONGRANULARITY
         with open(path, "rb", buffering=0) as file:
             found = os.fstat(file.fileno())
-            self.size, self._path, self._identity = found.st_size, path, (found.st_dev, found.st_ino)
-            self.address = _libc.mmap(None, max(self.size, 1), mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if self.address == -1:
+            self._path, self._identity, self._offset = os.fspath(path), (found.st_dev, found.st_ino), offset
+            self.size = found.st_size - offset if size is None else size
+            length = max(before + self.size, 1)
+            start = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), offset - before)
+        if start == -1:
             raise _last_error()
-        weakref.finalize(self, _libc.munmap, self.address, max(self.size, 1)).atexit = False
+        self.address, self._mapping = start + before, (start, length)
+        weakref.finalize(self, _libc.munmap, *self._mapping).atexit = False
         with runtime.lock("mapped files"):
             self.alive.add(self)
             _state.index = None
 
-    def trim(self) -> None:
-        _libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
-
-    def read_into(self, ranges: list[tuple[int, int, memoryview]]) -> None:
-        """Fill buffers with plain reads. Each range has a number for an error, an address and a buffer."""
-        number = ranges[0][0]
+    def read(self, start: int, size: int, last: OpenFile) -> bytes:
+        descriptor = last.descriptor_of(self._path, self._identity)
         try:
-            with open(self._path, "rb", buffering=0) as file:
-                found = os.fstat(file.fileno())
-                if (found.st_dev, found.st_ino) != self._identity:
-                    raise UnreadableRangeError(number)
-                for number, address, buffer in ranges:
-                    done = 0
-                    while done < len(buffer):
-                        data = os.pread(file.fileno(), min(len(buffer) - done, 1 << 30), address - self.address + done)
-                        if not data:
-                            raise UnreadableRangeError(number)
-                        buffer[done : done + len(data)] = data
-                        done += len(data)
-        except OSError as error:
-            if error.errno in _SHORTAGES:
-                raise
-            raise UnreadableRangeError(number) from None
+            if descriptor is None:  # The mapping still has a file that was deleted or replaced.
+                if not _state.can_gather:
+                    return b""
+                return gather(np.array([self.address + start]), np.array([size])).tobytes()
+            data = os.pread(descriptor, min(size, _LONGEST_READ), self._offset + start)
+        except (OSError, UnreadableRangeError):
+            return b""
+        return data + self.read(start + len(data), size - len(data), last) if 0 < len(data) < size else data
+
+    def trim(self) -> None:
+        _libc.madvise(*self._mapping, mmap.MADV_DONTNEED)
 
 
 class UnreadableRangeError(Exception):
@@ -185,16 +215,16 @@ def _read_plainly(addresses: Ints, sizes: Ints) -> Bytes:
     starts, files = _mapped_files()
     places = starts.searchsorted(addresses, "right") - 1
     rows = np.stack([places, np.arange(len(sizes)), addresses, sizes.cumsum() - sizes, sizes], axis=1)
-    for place, group in groupby(sorted(rows[sizes > 0].tolist()), key=lambda row: row[0]):
-        file = files[place]() if place >= 0 else None
-        in_file = []
-        for _, number, address, at, size in group:
+    with OpenFile() as last:
+        for place, number, address, at, size in sorted(rows[sizes > 0].tolist()):
+            file = files[place]() if place >= 0 else None
             if file and address < file.address + file.size:
-                in_file.append((number, address, content.data[at : at + size]))
+                data = file.read(address - file.address, size, last)
+                if len(data) < size:
+                    raise UnreadableRangeError(number)
+                content.data[at : at + size] = data
             else:  # Held bytes, which can't go away.
                 ctypes.memmove(content.ctypes.data + at, address, size)
-        if file and in_file:
-            file.read_into(in_file)
     return content
 
 
@@ -204,23 +234,6 @@ def _mapped_files() -> tuple[Ints, list["weakref.ref[MappedFile]"]]:
             files = sorted(MappedFile.alive, key=lambda file: file.address)
             _state.index = np.array([file.address for file in files], np.int64), [weakref.ref(file) for file in files]
         return _state.index
-
-
-def each_range(addresses: list[int], sizes: list[int]) -> Iterator[Bytes]:
-    """A copy of each range, good until the next is taken. They are made in groups that fit the processor's cache."""
-    first = 0
-    while first < len(sizes):
-        stop, total = first + 1, sizes[first]
-        while stop < len(sizes) and total + sizes[stop] <= _GROUP_BYTES:
-            stop, total = stop + 1, total + sizes[stop]
-        try:
-            content = gather(np.array(addresses[first:stop]), np.array(sizes[first:stop]))
-        except UnreadableRangeError as error:
-            raise UnreadableRangeError(first + error.number) from None
-        for size in sizes[first:stop]:
-            yield content[:size]
-            content = content[size:]
-        first = stop
 
 
 def _last_error() -> OSError:

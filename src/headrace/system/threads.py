@@ -16,6 +16,8 @@ REQUESTS_IN_FLIGHT = 32
 _FEWEST_IN_FLIGHT = 8
 _BYTES_IN_FLIGHT = 1 << 25
 _FIRST_THREADS = 4
+# Past this many threads in the process, a call makes do with one.
+_MOST_THREADS = 96
 _BRISK_PACE, _PACE_SECONDS = 2, 0.01
 
 
@@ -31,7 +33,11 @@ def start_thread(work: Callable[[], object]) -> threading.Thread:
 
 
 def has_working_threads() -> bool:
-    return any(thread.name == _NAME for thread in threading.enumerate())
+    return _working_threads() > 0
+
+
+def _working_threads() -> int:
+    return sum(thread.name == _NAME for thread in threading.enumerate())
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int = REQUESTS_IN_FLIGHT) -> list[R]:
@@ -59,8 +65,9 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int = R
             # Threads are doubled only while items finish slowly. A near store is faster with few connections.
             if not threads or len(results) - finished < _BRISK_PACE:
                 for _ in range(min(threads or _FIRST_THREADS, at_once - threads, len(waiting))):
-                    start_thread(work)
-                    threads += 1
+                    if not threads or _working_threads() < _MOST_THREADS:
+                        start_thread(work)
+                        threads += 1
             finished = len(results)
             over.wait(_PACE_SECONDS)
         over.wait()  # Each call of `function` has a time limit of its own.

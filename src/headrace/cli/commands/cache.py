@@ -8,9 +8,6 @@ import os
 import shutil
 
 from headrace.cli.display.terminal import counted, plain, print_json, print_table, size_text
-from headrace.system.progress import progress_bar
-
-_DELETED_AT_ONCE = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,40 +21,36 @@ def run(arguments: argparse.Namespace) -> None:
     from headrace.storage.cache.cache import open_cache
     from headrace.system.scratch import sweep
 
-    space = open_cache(arguments.cache_dir).space
-    sizes, freed = space.contents(), 0
+    cache, freed = open_cache(arguments.cache_dir), 0
+    space = cache.space
     if arguments.action == "clear":
         sweep(os.path.dirname(space.root))  # What a killed `verify` or `bench` has left.
-        paths = list(sizes)
-        with progress_bar("clear", len(paths), "piece") as bar:
-            for first in range(0, len(paths), _DELETED_AT_ONCE):
-                # The lock is let go in between, so that no job waits long for it.
-                with space.exclusive():
-                    freed += sum(sizes[path] for path in paths[first : first + _DELETED_AT_ONCE] if space.remove(path))
-                bar.update(_DELETED_AT_ONCE)
-        sizes = space.contents()
-    whole = [size for path, size in sizes.items() if not path.endswith(".part")]
-    facts = {
-        "location": space.root,
-        "pieces": len(whole),
-        "bytes": sum(whole),
-        "reserved_pieces": len(sizes) - len(whole),
-        "reserved_bytes": sum(sizes.values()) - sum(whole),
-        "disk_free_bytes": shutil.disk_usage(space.root).free if os.path.isdir(space.root) else None,
-        "freed_bytes": freed,
-    }
+        if os.path.isdir(space.root):
+            with space.exclusive() as ledger:
+                freed = ledger.size
+                space.clear()
+    sizes = [(each.ready, each.place.size) for each in cache.contents() if each.place]
+    whole, reserved = ([size for ready, size in sizes if ready is wanted] for wanted in (True, False))
+    free = shutil.disk_usage(space.root).free if os.path.isdir(space.root) else None
     if arguments.json:
+        facts = {
+            "location": space.root,
+            "pieces": len(whole),
+            "bytes": sum(whole),
+            "reserved_pieces": len(reserved),
+            "reserved_bytes": sum(reserved),
+            "disk_free_bytes": free,
+            "freed_bytes": freed,
+        }
         print_json(facts)
     elif arguments.action == "clear":
         print(f"Freed {size_text(freed)} in {plain(space.root)}.")
         if sizes:
-            print(f"A running job is writing, or has since added, {size_text(sum(sizes.values()))}.")
+            print(f"A running job has since added {size_text(sum(whole + reserved))}.")
     else:
-        reserved = size_text(sum(sizes.values()) - sum(whole))
         rows = [
             ("location", space.root),
             ("holds", f"{size_text(sum(whole))} in {counted(len(whole), 'piece')}"),
-            ("reserved", f"{reserved} for {counted(len(sizes) - len(whole), 'piece')} not yet fetched"),
+            ("reserved", f"{size_text(sum(reserved))} for {counted(len(reserved), 'piece')} not yet fetched"),
         ]
-        free = facts["disk_free_bytes"]
-        print_table([*rows, ("free on disk", size_text(free))] if isinstance(free, int) else rows)
+        print_table(rows if free is None else [*rows, ("free on disk", size_text(free))])

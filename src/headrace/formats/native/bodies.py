@@ -67,6 +67,13 @@ class ChunkBodies:
         item_bytes = self._item_bytes[chunks]
         return self._ranges.read(chunks, starts * item_bytes, counts * item_bytes, hints)
 
+    def read_each(self, chunks: Ints, starts: Ints, sizes: Ints, hints: ReadHints) -> list[bytes]:
+        """For chunks of records, as `fetch` is."""
+        return self._ranges.read_each(chunks, starts, sizes, hints)
+
+    def fetch(self, chunks: Ints, starts: Ints, sizes: Ints, hints: ReadHints) -> None:
+        self._ranges.fetch(chunks, starts, sizes, hints)
+
     def by_encoding(self, chunks: Ints) -> list[tuple[TokenEncoding | None, Ints]]:
         """The encodings of these chunks (None for records), each with the places in `chunks` that have it."""
         if len(self.encodings) == 1:

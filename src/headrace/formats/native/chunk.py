@@ -20,7 +20,6 @@ from headrace.formats.native.compression import Codec, decompress
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
 from headrace.storage.store import DamagedFileError, MissingFileError, Store
-from headrace.system.gather import Bytes
 
 FRAME_BYTES = 1 << 16
 
@@ -99,8 +98,8 @@ class Chunk(Blob):
 
         return self._read(0, self._edges.item(-1), check)
 
-    def check(self, frame: int, content: Bytes) -> None:
-        if xxhash.xxh3_64_intdigest(content.data) != self._hashes.item(frame):
+    def check(self, frame: int, content: bytes | memoryview) -> None:
+        if xxhash.xxh3_64_intdigest(content) != self._hashes.item(frame):
             raise self.damaged(f"frame {frame} does not match its checksum")
 
     def damaged(self, how: str) -> HeadraceError:
@@ -122,7 +121,7 @@ class Chunk(Blob):
             content = piece if len(piece) == size else decompress(self.notes["compression"], piece, size)
             if content is None:
                 raise self.damaged(f"frame {frame} can't be decompressed")
-            self.check(frame, np.frombuffer(content, np.uint8))
+            self.check(frame, content)
             frames.append(content)
         return stored if all(isinstance(frame, memoryview) for frame in frames) else b"".join(frames)
 

@@ -25,11 +25,13 @@ from headrace.system.gather import Bytes
 
 Shape = tuple[Any, ...]
 """A type's name and its details: ("int",), ("array", "<f4", 2), ("tuple", children), ("dict", children, keys)."""
+PartsApart = dict[int, list[bytes]]
+"""Parts that are empty in the records themselves. By the part's number, each record's bytes."""
 
 _SHORT_RECORD_BYTES = 1024
 _FEWEST_DECODED_BY_COLUMN = 8
 _NUMBER_CODES = {"bool": "?", "int": "q", "float": "d"}
-_PART_DECODERS: dict[str, Callable[[memoryview], Any]] = {
+_PART_DECODERS: dict[str, Callable[[memoryview | bytes], Any]] = {
     "str": lambda part: str(part, "utf-8", "surrogatepass"),
     "bytes": bytes,
     "ints": lambda part: np.frombuffer(part, "<i8").tolist(),
@@ -47,6 +49,8 @@ class Layout:
         self.hash = xxhash.xxh3_64_intdigest(self.text.encode())
         self._codes = ["Q"]
         self._parts = 0
+        self.plain_parts: list[int] = []
+        """Those that can be read apart: all but arrays."""
         self._root = self._compile(shape)
         self._sizes_at = len(self._codes)
         self._codes += "I" * self._parts
@@ -55,16 +59,25 @@ class Layout:
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_of, (self.shape,)
 
-    def decode(self, buffer: Bytes, starts: Ints, columns: Columns) -> list[Any]:
+    def decode(self, buffer: Bytes, starts: Ints, columns: Columns, apart: PartsApart | None = None) -> list[Any]:
         """The samples whose records begin at `starts`."""
         node = self._selected(columns)
-        if len(starts) >= _FEWEST_DECODED_BY_COLUMN:
-            return node.values(self._batch(buffer, starts))
+        if apart or len(starts) >= _FEWEST_DECODED_BY_COLUMN:
+            return node.values(self._batch(buffer, starts, apart))
         return [node.decode(buffer.data, *record) for record in self.records(buffer.data, starts.tolist())]
 
-    def stack(self, buffer: Bytes, starts: Ints, columns: Columns) -> Any:
+    def stack(self, buffer: Bytes, starts: Ints, columns: Columns, apart: PartsApart | None = None) -> Any:
         """The same samples, as `Reader.read_stacked` gives them."""
-        return self._selected(columns).stack(self._batch(buffer, starts))
+        return self._selected(columns).stack(self._batch(buffer, starts, apart))
+
+    def edges(self, heads: Bytes, starts: Ints) -> list[Ints]:
+        """Where each part of these records begins, and where the last ends."""
+        return self._batch(heads, starts, None).edges
+
+    def empty_parts(self, buffer: Bytes, starts: Ints, parts: list[int]) -> None:
+        """Set these parts' sizes to zero."""
+        at = self.head.size - 4 * (self._parts - np.array(parts))
+        buffer[np.add.outer(np.add.outer(starts, at), np.arange(4))] = 0
 
     def records(self, buffer: memoryview, starts: list[int]) -> Iterator[tuple[tuple[Any, ...], list[int]]]:
         """For each record, the numbers in its head and the edges of its parts."""
@@ -81,12 +94,12 @@ class Layout:
     def _table_type(self) -> np.dtype[Any]:
         return np.dtype([(name, f"<{code}") for name, code in zip(self._table_names, self._codes, strict=True)])
 
-    def _batch(self, buffer: Bytes, starts: Ints) -> "_Batch":
+    def _batch(self, buffer: Bytes, starts: Ints, apart: PartsApart | None) -> "_Batch":
         table = _rows_at(buffer, starts, self.head.size).view(self._table_type)
         edges = [starts + self.head.size]
         for name in self._table_names[self._sizes_at :]:
             edges.append(edges[-1] + table[name])
-        return _Batch(self, buffer, starts, table, edges)
+        return _Batch(self, buffer, starts, table, edges, apart or {})
 
     def _selected(self, columns: Columns) -> "_Node":
         if columns is None or not isinstance(self._root, _Dict):
@@ -106,6 +119,7 @@ class Layout:
             return _Number(len(self._codes) - 1)
         self._parts += 1
         if name in _PART_DECODERS:
+            self.plain_parts.append(self._parts - 1)
             return _Part(name, self._parts - 1)
         first_dimension = len(self._codes)
         self._codes += "I" * shape[2]
@@ -154,6 +168,7 @@ class _Batch(NamedTuple):
     starts: Ints
     table: NDArray[np.void]
     edges: list[Ints]
+    apart: PartsApart
 
 
 class _Node:
@@ -194,6 +209,8 @@ class _Part(_Node):
 
     def values(self, batch: _Batch) -> list[Any]:
         buffer, decode = batch.buffer.data, _PART_DECODERS[self._name]
+        if self._part in batch.apart:
+            return list(map(decode, batch.apart[self._part]))
         spans = zip(batch.edges[self._part].tolist(), batch.edges[self._part + 1].tolist(), strict=True)
         if self._name == "str" and len(buffer) < _SHORT_RECORD_BYTES * len(batch.starts):
             # Slicing one text is several times as fast as decoding each. Latin-1 keeps a character for every byte.

@@ -1,7 +1,7 @@
 """Samples of a native dataset, a batch at a time."""
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,6 +13,7 @@ from headrace.formats.common.images import require_pillow
 from headrace.formats.native.blocks import BlockReader
 from headrace.formats.native.bodies import ChunkBodies
 from headrace.formats.native.index import INDEX_NAME, PADDING_BIT, Index
+from headrace.formats.native.large import read_large
 from headrace.formats.native.layouts import Layout, layout_hashes, parse_layout
 from headrace.formats.native.tokens import TokenEncoding, as_sample
 from headrace.formats.reader import Columns, ListCell, Reader, ReadOptions, class_names_in
@@ -89,6 +90,8 @@ class NativeReader(Reader):
         sizes = stops - starts
         if others or (encoding is not None and (sizes != sizes[0]).any()):
             return None
+        if encoding is None and (large := read_large(self._bodies, self._layout, chunks, starts, sizes, hints)):
+            return large.layout.stack(large.buffer, large.starts, columns, large.apart)
         content = self._bodies.read(chunks, starts, sizes, hints)
         if encoding is not None:
             arrays = encoding.widen(content, columns).items()
@@ -97,7 +100,7 @@ class NativeReader(Reader):
         hashes = layout_hashes(content, stops - sizes)
         if (hashes != hashes[0]).any():
             return None
-        layout = self._layout(int(hashes[0]), int(chunks[0]), content[: stops[0]])
+        layout = self._layout(int(hashes[0]), int(chunks[0]), lambda: content[: stops[0]])
         return layout.stack(content, stops - sizes, columns)
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
@@ -126,6 +129,8 @@ class NativeReader(Reader):
 
     def _read_records(self, chunks: Ints, starts: Ints, stops: Ints, columns: Columns, hints: ReadHints) -> list[Any]:
         sizes = stops - starts
+        if not self._list_columns and (large := read_large(self._bodies, self._layout, chunks, starts, sizes, hints)):
+            return large.layout.decode(large.buffer, large.starts, columns, large.apart)
         content = self._bodies.read(chunks, starts, sizes, hints)
         stops = sizes.cumsum()
         starts = stops - sizes
@@ -134,7 +139,8 @@ class NativeReader(Reader):
         order = hashes.argsort(kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(hashes[order])) + 1) if len(order) > 1 else [order]:
             first = places[0]
-            layout = self._layout(int(hashes[first]), int(chunks[first]), content[starts[first] : stops[first]])
+            record = content[starts[first] : stops[first]]
+            layout = self._layout(int(hashes[first]), int(chunks[first]), record.view)
             decoded = layout.decode(content, starts[places], columns)
             if self._list_columns:
                 decoded = [_with_list_cells(sample, self._list_columns) for sample in decoded]
@@ -144,12 +150,13 @@ class NativeReader(Reader):
                 samples[place] = sample
         return samples
 
-    def _layout(self, layout_hash: int, chunk: int, record: Bytes) -> Layout:
+    def _layout(self, layout_hash: int, chunk: int, read_record: Callable[[], Bytes]) -> Layout:
         """A record's layout is in its chunk's head or, if that was full, at the record's own end."""
         if layout := self._layouts.get(layout_hash):
             return layout
         listed = {each.hash: each for each in map(parse_layout, self._bodies.chunk(chunk).notes["layouts"])}
         if layout_hash not in listed:
+            record = read_record()
             text_bytes = int.from_bytes(record[-4:].tobytes(), "little")
             listed[layout_hash] = parse_layout(record[-4 - text_bytes : -4].tobytes().decode())
         self._layouts = listed if len(self._layouts) > _MAX_KNOWN_LAYOUTS else self._layouts | listed

@@ -1,23 +1,24 @@
 """Verified, decoded bytes on the node's disk, shared by every process of one user.
 
-    <hash of a key>/10-27         frames 10 to 26, then a hash of each: an *extent*
-    <hash of a key>/27-43.part    a *promise*: room for an extent that someone will need
+    | frame 10 | ... | frame 26 | a hash of each | seal |        an *extent*, in its place in the data file
 
-Whoever locks a promise fetches it, and renames it when it is whole. So a reader that gets there before the prefetcher
-does its job, and what a killed process leaves is a promise like any other.
+An extent is first a *promise*: room for frames that someone will need. Whoever claims a promise fetches it, and writes
+the seal last. So a reader that gets there before the prefetcher does its job, and what a killed process leaves is a
+promise like any other.
 """
 
 import itertools
 import multiprocessing
 import os
+import socket
 import stat
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Container
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ import xxhash
 
 from headrace.errors import warn
 from headrace.storage.blobs import Blob
-from headrace.storage.cache.space import ENTRY_NAME, Space, disk_cost, is_private
+from headrace.storage.cache.index import SEAL_BYTES, Extent, Index
+from headrace.storage.cache.ledger import Ledger, disk_cost
+from headrace.storage.cache.space import Space, is_private
 from headrace.storage.stores.mounts import is_slow_mount
-from headrace.system.locks import locked
 from headrace.system.meter import meter
 from headrace.system.runtime import runtime
 
@@ -36,28 +38,9 @@ HASH_BYTES = 8
 FrameRange = tuple[int, int]
 """A first frame, and the one after the last."""
 
-# A large file's extents are spread over folders, so that finding one lists only a few names.
-_BYTES_PER_FOLDER = 1 << 26
+# A large file's extents have several names, so that finding one goes through only a few records.
+_BYTES_PER_NAME = 1 << 26
 _PRODUCER_TIMEOUT_SECONDS = 600
-
-
-@dataclass(frozen=True)
-class Extent:
-    folder: str
-    first: int
-    stop: int
-    ready: bool = field(default=False, compare=False)
-    """Whether it was whole when it was found."""
-    refused: bool = field(default=False, compare=False)
-    """Whether there was no room for it."""
-
-    @property
-    def path(self) -> str:
-        return f"{self.folder}/{self.first}-{self.stop}"
-
-    @property
-    def promise(self) -> str:
-        return f"{self.path}.part"
 
 
 class Cache:
@@ -65,6 +48,7 @@ class Cache:
 
     def __init__(self, root: str, limit: int | None) -> None:
         self.space, self._arguments = Space(root, limit), (root, limit)
+        self._index = Index(self.space)
         self.warning: str | None = None
         """What it has said about its lack of room."""
         self._start_afresh()
@@ -73,79 +57,78 @@ class Cache:
     def __reduce__(self) -> tuple[Any, ...]:
         return _cache_at, self._arguments
 
-    @property
-    def is_trusted(self) -> bool:
-        """Whoever can write an entry can write its hashes. Asked at each use: the folder may be made at any time."""
-        return is_private(self.space.root)
-
     def get(self, key: str, produce: Callable[[], bytes], *, timeout: float = _PRODUCER_TIMEOUT_SECONDS) -> bytes:
         """The bytes that `key` names. One process of the node produces them, and the others wait up to `timeout`.
 
         They are kept as a `Blob` of one frame with this key would be, so such a blob can read parts of them.
         """
-        extent = Extent(self._folder(key, 0), 0, 1)
-        content = self._read_whole(extent)
+        name = _name(key, 0)
+        content = self._read_whole(name)
         meter.count({"cache_misses" if content is None else "cache_hits": 1})
         if content is not None:
             return content
         with suppress(OSError), self.space.exclusive():
-            if not self._list(extent.folder):
-                self._promise(extent, 0, time.time_ns())
-        content = self.fill(extent, produce, None, timeout)
-        if content is None and (content := self._read_whole(extent)) is not None:
-            return content
-        content = produce() if content is None else content
-        if self.space.trouble or disk_cost(len(content)) > self.space.limit:
-            self.warn_reader(len(content))
-        return content
+            pass  # It makes the folders.
+        with self.space.claim(name.hex(), timeout):
+            if (content := self._read_whole(name)) is not None:
+                return content
+            made = produce()
+            for extent in self._cover(name, [(0, 1)], lambda *_: len(made), time.time_ns(), ()):
+                self.fill(extent, lambda: made, None, 0)
+        if self.space.trouble or disk_cost(len(made)) > self.space.limit:
+            self.warn_reader(len(made))
+        return made
 
     def cover(self, blob: Blob, spans: list[FrameRange], stamp: int, keep: Container[Extent] = ()) -> list[Extent]:
         """Extents that hold these frames, with gaps promised. All get this stamp, but for those in `keep`."""
-        folders = self._by_folder(blob, spans)
-        return [extent for folder, cuts in folders for extent in self._cover_in(folder, blob, cuts, stamp, keep)]
+        names = _by_name(blob, spans)
+        return [extent for name, cuts in names for extent in self._cover(name, cuts, blob.bytes_in, stamp, keep)]
 
     def whole(self, blob: Blob, spans: list[FrameRange]) -> list[Extent]:
         """The extents that have some of these frames already. It changes nothing."""
-        folders = self._by_folder(blob, spans)
-        return [extent for folder, cuts in folders for extent in _split(self._list(folder), cuts)[0] if extent.ready]
+        ledger, names = self.space.look(), _by_name(blob, spans)
+        return [extent for name, cuts in names for extent in self._find(ledger, name, cuts)[0] if extent.ready]
 
     def is_covered(self, blob: Blob, spans: list[FrameRange]) -> bool:
         """Whether all of these frames are there or promised. It changes nothing."""
-        return not any(_split(self._list(folder), cuts)[1] for folder, cuts in self._by_folder(blob, spans))
+        ledger = self.space.look()
+        return not any(self._find(ledger, name, cuts)[1] for name, cuts in _by_name(blob, spans))
 
-    def restamp(self, extent: Extent, stamp: int) -> Extent | None:
-        """The extent as it is now, or None if it is gone."""
-        # Whole is tried again last, since a promise may be renamed at any moment.
-        for path in (extent.path, extent.promise, extent.path):
-            try:
-                os.utime(path, ns=(stamp, stamp))
-            except OSError:
-                if not os.path.exists(path):
-                    continue
-            return Extent(extent.folder, extent.first, extent.stop, ready=path == extent.path)
-        return None
+    def restamp(self, stamps: Mapping[Extent, int]) -> dict[Extent, Extent]:
+        """Give extents new stamps. Returns those that are still there, each as it is now."""
+        with suppress(OSError), self.space.exclusive() as ledger:
+            kept = {each: stamp for each, stamp in stamps.items() if each.place and ledger.holds(each.place)}
+            self._stamp(kept)
+            return {each: each for each in self._as_they_are(kept)}
+        return {}
 
     def fill(
         self, extent: Extent, produce: Callable[[], bytes], frame_bytes: int | None, timeout: float
     ) -> bytes | None:
         """Keep a promise, and return its content. None if it is gone, or someone else kept it or is still at it."""
-        if not self.is_trusted:
+        if not extent.place:
             return None
-        with ExitStack() as stack:
-            try:
-                descriptor = stack.enter_context(locked(extent.promise, os.O_RDWR, timeout))
-            except OSError:
-                return None
-            if descriptor is None or not _is_at(descriptor, extent.promise):
+        with self.space.claim_place(extent.place, timeout) as is_mine:
+            if not is_mine or self._as_they_are([extent])[0].ready:
                 return None
             content = produce()
-            with suppress(OSError):
-                self._publish(descriptor, extent, content, frame_bytes)
+            view = memoryview(content)
+            frames = [view[at : at + frame_bytes] for at in range(0, len(view), frame_bytes)] if frame_bytes else [view]
+            hashes = b"".join(frame_hash(extent, *numbered) for numbered in enumerate(frames, extent.first))
+            if len(content) + len(hashes) + SEAL_BYTES == extent.place.size:
+                self.space.write(extent.place, [content, hashes, extent.seal])
+            else:
+                self.discard(extent)
             return content
 
     def discard(self, extent: Extent) -> None:
         with suppress(OSError), self.space.exclusive():
-            self.space.remove(extent.path)
+            self._index.remove(extent)
+
+    def contents(self) -> list[Extent]:
+        """Every extent and promise."""
+        ledger = self.space.look()
+        return self._as_they_are(self._index.all(ledger)) if ledger else []
 
     def warn_reader(self, size: int) -> None:
         """A read of `size` bytes could not be kept. Where someone prefetches, the warning is left to them."""
@@ -185,104 +168,97 @@ class Cache:
         self._needs_lock = threading.Lock()
         self.needs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
-    def _folder(self, key: str, number: int) -> str:
-        return f"{self.space.root}/{xxhash.xxh3_128_hexdigest(f'{number} {key}'.encode(errors='surrogatepass'))}"
+    def _find(
+        self, ledger: Ledger | None, name: bytes, spans: list[FrameRange]
+    ) -> tuple[list[Extent], list[FrameRange]]:
+        """The extents that overlap these spans, and the gaps between them."""
+        if not ledger:
+            return [], spans
+        listed = self._index.find(ledger, name, min(spans)[0], max(spans)[1])
+        while True:
+            found, gaps = _split(listed, spans)
+            found = self._as_they_are(found)
+            # After a power cut, a promise from before it may lie over another extent.
+            old = {each for each in found if each.place and each.place.eviction < ledger.eviction_at_boot}
+            if not (broken := {each for each in old if not each.ready}):
+                return found, gaps
+            listed = [each for each in listed if each not in broken]
 
-    def _by_folder(self, blob: Blob, spans: list[FrameRange]) -> list[tuple[str, list[FrameRange]]]:
-        per_folder = max(_BYTES_PER_FOLDER // blob.frame_bytes, 1)
-        by_number: dict[int, list[FrameRange]] = {}
-        for first, stop in spans:
-            for number in range(first // per_folder, (stop - 1) // per_folder + 1):
-                cut = max(first, number * per_folder), min(stop, (number + 1) * per_folder)
-                by_number.setdefault(number, []).append(cut)
-        return [(self._folder(blob.key, number), cuts) for number, cuts in by_number.items()]
+    def _as_they_are(self, extents: Iterable[Extent]) -> list[Extent]:
+        """With `ready` set on those that have their seal by now."""
+        extents = list(extents)
+        if not all(each.ready for each in extents):
+            with suppress(OSError), self.space.opened("data", os.O_RDONLY) as data:
+                return [each if each.ready else replace(each, ready=_is_sealed(data, each)) for each in extents]
+        return extents
 
-    def _list(self, folder: str) -> list[Extent]:
-        if not self.is_trusted:
-            return []
-        try:
-            matches = [match for name in os.listdir(folder) if (match := ENTRY_NAME.fullmatch(name))]
-        except OSError:
-            return []
-        return [Extent(folder, *row) for row in sorted((int(each[1]), int(each[2]), not each[3]) for each in matches)]
+    def _stamp(self, stamps: Mapping[Extent, int]) -> None:
+        if stamps:
+            self.space.stamp([each.place for each in stamps if each.place], list(stamps.values()))
 
-    def _cover_in(
-        self, folder: str, blob: Blob, spans: list[FrameRange], stamp: int, keep: Container[Extent]
+    def _cover(
+        self,
+        name: bytes,
+        spans: list[FrameRange],
+        bytes_in: Callable[[int, int], int],
+        stamp: int,
+        keep: Container[Extent],
     ) -> list[Extent]:
-        found, gaps = _split(self._list(folder), spans)
+        found, gaps = self._find(self.space.look(), name, spans)
         for extent in found:
             if extent not in keep:
-                self.restamp(extent, stamp)
-        if not gaps:
-            return found
-        with suppress(OSError), self.space.exclusive():
-            found, gaps = _split(self._list(folder), spans)
-            wanted = [Extent(folder, *gap) for gap in gaps]
-            made = 0
-            while made < len(wanted) and self._promise(wanted[made], stored_bytes(blob, wanted[made]), stamp):
-                made += 1
-            found, gaps = found + wanted[:made], gaps[made:]
-        return found + [Extent(folder, *gap, refused=True) for gap in gaps]
+                self._stamp({extent: stamp})
+        if gaps:
+            with suppress(OSError), self.space.exclusive() as ledger:
+                found, gaps = self._find(ledger, name, spans)
+                while gaps and (place := self.space.take(_stored(bytes_in(*gaps[0]), *gaps[0]), stamp)):
+                    self._index.add(Extent(name, *gaps[0], place))
+                    found.append(Extent(name, *gaps.pop(0), place))
+        return found + [Extent(name, *gap) for gap in gaps]
 
-    def _promise(self, extent: Extent, size: int, stamp: int) -> bool:
-        if not self.space.take(disk_cost(size), stamp):
-            return False
-        with suppress(FileExistsError):
-            os.mkdir(extent.folder)
-        descriptor = os.open(extent.promise, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
-            os.ftruncate(descriptor, size)
-            os.utime(descriptor, ns=(stamp, stamp))
-        finally:
-            os.close(descriptor)
-        return True
+    def _read_whole(self, name: bytes) -> bytes | None:
+        for extent in self._find(self.space.look(), name, [(0, 1)])[0]:
+            if extent.ready and extent.place:
+                with suppress(OSError), open(self.space.data_path, "rb") as file:
+                    file.seek(extent.place.offset)
+                    content = file.read(extent.place.size - HASH_BYTES - SEAL_BYTES)
+                    if frame_hash(extent, 0, content) == file.read(HASH_BYTES):
+                        self._stamp({extent: time.time_ns()})
+                        return content
+                self.discard(extent)
+        return None
 
-    def _publish(self, descriptor: int, extent: Extent, content: bytes, frame_bytes: int | None) -> None:
-        view = memoryview(content)
-        frames = [view[at : at + frame_bytes] for at in range(0, len(view), frame_bytes)] if frame_bytes else [view]
-        hashes = b"".join(map(xxhash.xxh3_64_digest, frames))
-        size, promised = len(view) + len(hashes), os.fstat(descriptor)
-        if size != promised.st_size:
-            with self.space.exclusive():
-                if not self.space.take(disk_cost(size) - disk_cost(promised.st_size), time.time_ns()):
-                    return
-                os.ftruncate(descriptor, size)
-        try:
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(view)
-                file.write(hashes)
-            os.utime(descriptor, ns=(promised.st_mtime_ns, promised.st_mtime_ns))
-        except OSError as error:
-            self.space.note_failure(error)
-            raise
-        with self.space.exclusive():
-            if _is_at(descriptor, extent.promise):
-                os.rename(extent.promise, extent.path)
 
-    def _read_whole(self, extent: Extent) -> bytes | None:
-        if not self.is_trusted:
-            return None
-        try:
-            with open(extent.path, "rb") as file:
-                content, digest = file.read(max(os.fstat(file.fileno()).st_size - HASH_BYTES, 0)), file.read()
-        except OSError:
-            return None
-        if xxhash.xxh3_64_digest(content) != digest:
-            self.discard(extent)
-            return None
-        self.restamp(extent, time.time_ns())
-        return content
+def frame_hash(extent: Extent, frame: int, content: bytes | memoryview) -> bytes:
+    """It is seeded, so that no other frame that comes to lie in the same place can pass for this one."""
+    return xxhash.xxh3_64_digest(content, int.from_bytes(extent.name[8:], "little") ^ frame)
 
 
 def stored_bytes(blob: Blob, extent: Extent) -> int:
-    return blob.bytes_in(extent.first, extent.stop) + HASH_BYTES * (extent.stop - extent.first)
+    return _stored(blob.bytes_in(extent.first, extent.stop), extent.first, extent.stop)
 
 
-def _is_at(descriptor: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except OSError:
-        return False
+def _stored(content_bytes: int, first: int, stop: int) -> int:
+    return content_bytes + HASH_BYTES * (stop - first) + SEAL_BYTES
+
+
+def _is_sealed(data: int, extent: Extent) -> bool:
+    assert extent.place
+    return os.pread(data, SEAL_BYTES, extent.place.offset + extent.place.size - SEAL_BYTES) == extent.seal
+
+
+def _name(key: str, number: int) -> bytes:
+    return xxhash.xxh3_128_digest(f"{number} {key}".encode(errors="surrogatepass"))
+
+
+def _by_name(blob: Blob, spans: list[FrameRange]) -> list[tuple[bytes, list[FrameRange]]]:
+    per_name = max(_BYTES_PER_NAME // blob.frame_bytes, 1)
+    by_number: dict[int, list[FrameRange]] = {}
+    for first, stop in spans:
+        for number in range(first // per_name, (stop - 1) // per_name + 1):
+            cut = max(first, number * per_name), min(stop, (number + 1) * per_name)
+            by_number.setdefault(number, []).append(cut)
+    return [(_name(blob.key, number), cuts) for number, cuts in by_number.items()]
 
 
 def _split(listed: list[Extent], spans: list[FrameRange]) -> tuple[list[Extent], list[FrameRange]]:
@@ -303,7 +279,9 @@ def _split(listed: list[Extent], spans: list[FrameRange]) -> tuple[list[Extent],
 def open_cache(cache_dir: str | os.PathLike[str] | None = None, max_cache_size: int | None = None) -> Cache:
     """The cache in this folder. Nothing is written until something is kept."""
     folder = _default_folder() if cache_dir is None else Path(os.path.expanduser(cache_dir)).absolute()
-    usual = str(folder / f"headrace-cache-v1-{os.getuid()}")
+    usual = str(folder / f"headrace-cache-v2-{os.getuid()}")
+    if is_slow_mount(folder):  # Nodes would not see each other's evictions in time.
+        usual += f"-{socket.gethostname()}"
     root = next(filter(_can_be_ours, itertools.chain([usual], (f"{usual}-{n}" for n in itertools.count(2)))))
     if root != usual:
         warn(f"Other users can write to {usual}, so the cache is in {root}. Delete the former to free its space.")

@@ -1,4 +1,4 @@
-"""The process's one queue of background downloads, which all datasets share."""
+"""The process's queues of background work, which all datasets share: one for plans, and one for downloads."""
 
 import heapq
 import itertools
@@ -15,6 +15,7 @@ from headrace.system.threads import requests_in_flight, start_thread
 
 _MAX_BYTES_IN_FLIGHT = 1 << 28
 _ALWAYS_IN_FLIGHT = 2
+_PLANS_AT_ONCE = 16
 
 
 @contextmanager
@@ -31,8 +32,10 @@ def prefetching() -> Iterator[None]:
             in_background.reset(token)
 
 
-class _Downloads:
-    def __init__(self) -> None:
+class _Queue:
+    def __init__(self, at_once: Callable[[float], int]) -> None:
+        """`at_once` gives the number of threads, from the mean size of what is running."""
+        self._at_once = at_once
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -41,23 +44,23 @@ class _Downloads:
         self._arrivals = itertools.count()
         self._running = self._running_bytes = 0
 
-    def add(self, download: Callable[[], None], size: int, turn: float) -> None:
+    def add(self, work: Callable[[], None], size: int = 0, turn: float = 0) -> None:
         """The lowest `turn` goes first."""
         with self._lock:
-            heapq.heappush(self._waiting, (turn, next(self._arrivals), size, download))
+            heapq.heappush(self._waiting, (turn, next(self._arrivals), size, work))
         self._start_more()
 
     def _take(self) -> tuple[int, Callable[[], None]] | None:
         with self._lock:
             if not self._waiting:
                 return None
-            if self._running >= requests_in_flight(self._running_bytes / max(self._running, 1)):
+            if self._running >= self._at_once(self._running_bytes / max(self._running, 1)):
                 return None
             if self._running >= _ALWAYS_IN_FLIGHT and self._running_bytes + self._waiting[0][2] > _MAX_BYTES_IN_FLIGHT:
                 return None
-            _, _, size, download = heapq.heappop(self._waiting)
+            _, _, size, work = heapq.heappop(self._waiting)
             self._running, self._running_bytes = self._running + 1, self._running_bytes + size
-            return size, download
+            return size, work
 
     def _start_more(self) -> None:
         while task := self._take():
@@ -65,13 +68,16 @@ class _Downloads:
                 start_thread(partial(self._work, task))
             except RuntimeError:  # No more threads are to be had. Readers will fetch for themselves.
                 self._finish(task[0])
+                with self._lock:
+                    heapq.heappush(self._waiting, (0, next(self._arrivals), *task))
                 return
 
     def _work(self, task: tuple[int, Callable[[], None]] | None) -> None:
         while task:
-            with prefetching():
+            try:
                 task[1]()
-            self._finish(task[0])
+            finally:
+                self._finish(task[0])
             task = self._take()
 
     def _finish(self, size: int) -> None:
@@ -79,5 +85,6 @@ class _Downloads:
             self._running, self._running_bytes = self._running - 1, self._running_bytes - size
 
 
-downloads = _Downloads()
+downloads, planning = _Queue(requests_in_flight), _Queue(lambda _: _PLANS_AT_ONCE)
 runtime.after_fork(downloads.start_afresh)
+runtime.after_fork(planning.start_afresh)

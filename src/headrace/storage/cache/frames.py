@@ -1,22 +1,22 @@
-"""Addresses for frames that can't be read in place: in mapped files of the cache or, failing that, in memory."""
+"""Frames that can't be read in place: in mapped parts of the cache or, failing that, in memory."""
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import xxhash
 
 from headrace.errors import HeadraceError
 from headrace.storage.blobs import Blob
-from headrace.storage.cache.cache import HASH_BYTES, Cache, Extent, FrameRange, stored_bytes
-from headrace.storage.cache.space import disk_cost
+from headrace.storage.cache.cache import HASH_BYTES, Cache, FrameRange, frame_hash, stored_bytes
+from headrace.storage.cache.index import Extent
+from headrace.storage.cache.ledger import Ledger, disk_cost
 from headrace.storage.hints import ReadHints
 from headrace.storage.store import DamagedFileError
-from headrace.system.gather import HeldBytes, MappedFile, Region, UnreadableRangeError, each_range, gather
+from headrace.system.gather import HeldBytes, MappedFile, OpenFile, Region
 from headrace.system.meter import meter
 from headrace.system.threads import in_parallel, requests_in_flight
 
@@ -34,82 +34,95 @@ _LONGEST_URGENT_BYTES = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
-class _LoadedFrames:
-    """Consecutive frames in one region."""
+class Piece:
+    """Consecutive frames of a blob, in one region."""
 
     number: int
     first: int
     stop: int
     region: Region
+    origin: int
+    """Where in the region the blob would begin, if all of it were there."""
     extent: Extent | None = None
-    """The file that is mapped. None for bytes in memory, which were verified as they came."""
+    """What is mapped of the cache. None for a local file, and for bytes in memory, which were verified as they came."""
+    hashes: bytes = b""
 
 
 class CachedFrames:
     def __init__(self, cache: Cache, blobs: Mapping[int, Blob]) -> None:
         self._cache, self._blobs = cache, blobs
-        self._piece_of: dict[Frame, _LoadedFrames] = {}
-        self._pieces: set[_LoadedFrames] = set()
+        self.piece_of: dict[Frame, Piece] = {}
+        self._cells: dict[Piece, slice] = {}
+        """Of each piece that is in the cache."""
+        self._damaged: set[Piece] = set()
+        self._seen: Ledger | None = None
         self._held_bytes = self._held_count = 0
 
     def __len__(self) -> int:
-        return len(self._pieces) - self._held_count
+        return len(self._cells)
 
     @property
     def holds_too_much(self) -> bool:
         return self._held_bytes > _MAX_HELD_BYTES and self._held_count > _FEWEST_HELD_PIECES
 
-    def addresses(self, frames: list[Frame], hints: ReadHints, *, in_memory: bool) -> list[int]:
-        """Where each of these sorted frames is, verified. Raises `UnreadableRangeError` if the cache has lost one."""
-        self._bring([frame for frame in frames if frame not in self._piece_of], hints, in_memory)
-        pieces = [self._piece_of[frame] for frame in frames]
-        addresses = [
-            piece.region.address + (frame - piece.first) * self._blobs[number].frame_bytes
-            for piece, (number, frame) in zip(pieces, frames, strict=True)
-        ]
-        rows = zip(pieces, frames, addresses, strict=True)
-        if mapped := [(piece, frame, address) for piece, (_, frame), address in rows if piece.extent]:
-            self._verify(mapped)
-        return addresses
+    def end_of(self, piece: Piece, first: int, stop: int) -> int:
+        """The first of these frames that is read from another piece. Pieces can overlap."""
+        return next((frame for frame in range(first, stop) if self.piece_of[piece.number, frame] is not piece), stop)
 
-    def drop(self, frames: Iterable[Frame], *, only_lost: bool) -> Iterator[tuple[int, int, int]]:
-        """Unmap the files that hold these frames. Yields the blob and the span of each: their addresses are void."""
-        for piece in {self._piece_of[frame] for frame in frames if frame in self._piece_of}:
-            if piece.extent and not (only_lost and _is_readable(piece.region)):
-                self._pieces.remove(piece)
-                for frame in range(piece.first, piece.stop):
-                    if self._piece_of.get((piece.number, frame)) is piece:
-                        del self._piece_of[piece.number, frame]
-                yield piece.number, piece.first, piece.stop
+    def check(self, piece: Piece, frame: int, content: bytes | memoryview) -> None:
+        """The cache is not synced, so after a power cut it can hold anything. `drop_lost` tells of a mismatch."""
+        assert piece.extent
+        if not piece.hashes.startswith(frame_hash(piece.extent, frame, content), HASH_BYTES * (frame - piece.first)):
+            self._damaged.add(piece)
+
+    def drop_lost(self) -> list[Piece]:
+        """Call this after copying. What it returns is damaged or evicted, and anything copied from that is void."""
+        if not self._cells:
+            return []
+        lost, self._damaged = self._damaged, set()
+        for piece in lost:
+            assert piece.extent
+            self._cache.discard(piece.extent)
+        seen, ledger = self._seen, self._cache.space.look()
+        if not (seen and ledger and seen.identity == ledger.identity):
+            lost.update(piece for piece in self._cells if not _is_held(ledger, piece))
+        elif seen.eviction != ledger.eviction:
+            evicted = np.flatnonzero(ledger.evictions > seen.eviction).tolist()
+            for piece, cells in self._cells.items():
+                is_touched = bisect_left(evicted, cells.start) != bisect_left(evicted, cells.stop)
+                if is_touched and not _is_held(ledger, piece):
+                    lost.add(piece)
+        self._seen = ledger
+        return self._drop(lost)
+
+    def drop(self, frames: Iterable[Frame]) -> list[Piece]:
+        """Unmap what the cache has of these frames."""
+        return self._drop({self.piece_of[frame] for frame in frames if frame in self.piece_of})
 
     def trim(self) -> None:
-        for piece in self._pieces:
+        for piece in self._cells:
             piece.region.trim()
 
-    def _verify(self, mapped: list[tuple[_LoadedFrames, int, int]]) -> None:
-        """Files are not synced, so after a power cut one can have its name and not its bytes."""
-        hashes_at = [each.region.address + each.region.size - HASH_BYTES * (each.stop - at) for each, at, _ in mapped]
-        hashes = gather(np.array(hashes_at), np.full(len(mapped), HASH_BYTES)).view(">u8").tolist()
-        sizes = [self._blobs[piece.number].bytes_in(frame, frame + 1) for piece, frame, _ in mapped]
-        contents = each_range([address for _, _, address in mapped], sizes)
-        damaged = {
-            piece.extent
-            for (piece, _, _), expected, content in zip(mapped, hashes, contents, strict=True)
-            if piece.extent and xxhash.xxh3_64_intdigest(content.data) != expected
-        }
-        for extent in damaged:
-            self._cache.discard(extent)
-        if damaged:
-            raise UnreadableRangeError(0)
+    def _drop(self, pieces: set[Piece]) -> list[Piece]:
+        dropped = [piece for piece in pieces if self._cells.pop(piece, None)]
+        for piece in dropped:
+            for frame in range(piece.first, piece.stop):
+                if self.piece_of.get((piece.number, frame)) is piece:
+                    del self.piece_of[piece.number, frame]
+        return dropped
 
-    def _bring(self, frames: list[Frame], hints: ReadHints, in_memory: bool) -> None:
+    def bring(self, frames: list[Frame], hints: ReadHints, *, in_memory: bool) -> None:
+        """See that `piece_of` has each of these sorted frames."""
+        frames = [frame for frame in frames if frame not in self.piece_of]
+        if not frames:
+            return
         by_blob: dict[int, list[int]] = {}
         for number, frame in frames:
             by_blob.setdefault(number, []).append(frame)
         stamp = time.time_ns()
         # A small cache has no room for guesses.
-        group_bytes = min(hints.read_around, self._cache.space.limit // _GROUPS_IN_A_CACHE) if frames else 0
-        pieces: list[_LoadedFrames] = []
+        group_bytes = min(hints.read_around, self._cache.space.limit // _GROUPS_IN_A_CACHE)
+        pieces: list[Piece] = []
         absent, absent_bytes = [], 0
         for number, wanted in by_blob.items():
             blob = self._blobs[number]
@@ -132,10 +145,11 @@ class CachedFrames:
         with meter.timing("download"):
             pieces += [piece for fetched in in_parallel(lambda fetch: fetch(), absent, at_once) for piece in fetched]
         for piece in pieces:
-            self._pieces.add(piece)
             for frame in range(piece.first, piece.stop):
-                self._piece_of.setdefault((piece.number, frame), piece)
-            if not piece.extent:
+                self.piece_of.setdefault((piece.number, frame), piece)
+            if piece.extent and piece.extent.place:
+                self._cells[piece] = piece.extent.place.cells
+            else:
                 self._held_bytes, self._held_count = self._held_bytes + piece.region.size, self._held_count + 1
         if any(not piece.extent for piece in pieces):
             sizes = [piece.region.size for piece in pieces]
@@ -148,7 +162,7 @@ class CachedFrames:
         candidates = (frame for span in short for frame in range(*span))
         return [frame for frame in candidates if not any(each.first <= frame < each.stop for each in cached)]
 
-    def _find(self, number: int, spans: list[FrameRange], stamp: int) -> list[tuple[Extent, _LoadedFrames | None]]:
+    def _find(self, number: int, spans: list[FrameRange], stamp: int) -> list[tuple[Extent, Piece | None]]:
         """Extents for these spans, mapped if they are whole. One that was listed may be gone, so look twice."""
         for _ in range(2):
             extents = self._cache.cover(self._blobs[number], spans, stamp)
@@ -157,7 +171,7 @@ class CachedFrames:
                 break
         return found
 
-    def _fetch(self, number: int, extent: Extent, wanted: list[FrameRange]) -> list[_LoadedFrames]:
+    def _fetch(self, number: int, extent: Extent, wanted: list[FrameRange]) -> list[Piece]:
         blob = self._blobs[number]
         timeout = _WAIT_TIMEOUT_SECONDS + stored_bytes(blob, extent) / 1e6
         try:
@@ -168,23 +182,32 @@ class CachedFrames:
             if wanted == [(extent.first, extent.stop)]:
                 raise
             content = None  # The damage may lie in frames that this read does not need.
-        if piece := self._map(number, extent):
+        piece = self._map(number, extent)
+        if piece and _is_held(self._cache.space.look(), piece):
             return [piece]
         if content is not None:
-            return [_LoadedFrames(number, extent.first, extent.stop, HeldBytes(content))]
+            return [self._held(number, extent.first, extent.stop, content)]
         return self._hold(number, wanted)
 
-    def _hold(self, number: int, spans: list[FrameRange]) -> list[_LoadedFrames]:
-        return [_LoadedFrames(number, *span, HeldBytes(load(self._blobs[number], *span))) for span in spans]
+    def _hold(self, number: int, spans: list[FrameRange]) -> list[Piece]:
+        return [self._held(number, *span, load(self._blobs[number], *span)) for span in spans]
 
-    def _map(self, number: int, extent: Extent) -> _LoadedFrames | None:
-        if not self._cache.is_trusted:
-            return None
-        with suppress(OSError):
-            file = MappedFile(extent.path)
-            if file.size == stored_bytes(self._blobs[number], extent):
-                return _LoadedFrames(number, extent.first, extent.stop, file, extent)
-            self._cache.discard(extent)
+    def _held(self, number: int, first: int, stop: int, content: bytes) -> Piece:
+        return Piece(number, first, stop, HeldBytes(content), -first * self._blobs[number].frame_bytes)
+
+    def _map(self, number: int, extent: Extent) -> Piece | None:
+        """None unless it is whole."""
+        blob = self._blobs[number]
+        with suppress(OSError), OpenFile() as last:
+            if extent.place and extent.place.size == stored_bytes(blob, extent):
+                file = MappedFile(self._cache.space.data_path, extent.place.offset, extent.place.size)
+                size = blob.bytes_in(extent.first, extent.stop)
+                hashes = file.read(size, file.size - size, last)
+                if hashes.endswith(extent.seal):
+                    origin = -extent.first * blob.frame_bytes
+                    return Piece(number, extent.first, extent.stop, file, origin, extent, hashes)
+            elif extent.place:
+                self._cache.discard(extent)
         return None
 
 
@@ -214,9 +237,5 @@ def _groups(frames: list[int], blob: Blob, group_bytes: int) -> list[FrameRange]
     return [(first * size, min(stop * size, count)) for first, stop in groups]
 
 
-def _is_readable(region: Region) -> bool:
-    try:
-        gather(np.array([region.address + region.size - 1]), np.array([1]))
-    except UnreadableRangeError:
-        return False
-    return True
+def _is_held(ledger: Ledger | None, piece: Piece) -> bool:
+    return bool(ledger and piece.extent and piece.extent.place and ledger.holds(piece.extent.place))

@@ -9,7 +9,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -19,11 +18,11 @@ import numpy as np
 
 from headrace.order import Ints
 from headrace.storage.blobs import Blob
-from headrace.storage.cache.cache import Cache, Extent, FrameRange, stored_bytes
-from headrace.storage.cache.downloads import downloads, prefetching
+from headrace.storage.cache.cache import Cache, FrameRange, stored_bytes
+from headrace.storage.cache.downloads import downloads, planning, prefetching
 from headrace.storage.cache.frames import load
-from headrace.storage.cache.space import disk_cost
-from headrace.system.threads import start_thread
+from headrace.storage.cache.index import Extent
+from headrace.storage.cache.ledger import disk_cost
 
 
 class Scout(Protocol):
@@ -87,27 +86,29 @@ class RangePrefetcher:
         with self._lock:
             self._hints.append((np.stack([blobs, starts, sizes], axis=1), follow))
             if not self._planning:
-                with suppress(RuntimeError):  # No more threads are to be had. Readers will fetch for themselves.
-                    start_thread(self._keep_planning)
-                    self._planning = True
+                self._planning = True
+                planning.add(self._plan)
 
     def stop(self) -> None:
         """Takes no lock, because the garbage collector calls it."""
         self._stopped = True
 
-    def _keep_planning(self) -> None:
-        while True:
+    def _plan(self) -> None:
+        with self._lock:
+            follow, parts = self._hints[0][1], []
+            while self._hints and self._hints[0][1] is follow:
+                parts.append(self._hints.popleft()[0])
+        try:
+            if not self._stopped:
+                began = time.thread_time()
+                self._carry_out(list(dict.fromkeys(map(tuple, np.concatenate(parts).tolist()))), follow)
+                # Hints that come thick and fast are taken together, which saves processor time.
+                time.sleep(min(3 * (time.thread_time() - began), _LONGEST_REST_SECONDS))
+        finally:
             with self._lock:
-                if self._stopped or not self._hints:
-                    self._planning = False
-                    return
-                follow, parts = self._hints[0][1], []
-                while self._hints and self._hints[0][1] is follow:
-                    parts.append(self._hints.popleft()[0])
-            began = time.thread_time()
-            self._carry_out(list(dict.fromkeys(map(tuple, np.concatenate(parts).tolist()))), follow)
-            # Hints that come thick and fast are taken together, which saves processor time.
-            time.sleep(min(3 * (time.thread_time() - began), _LONGEST_REST_SECONDS))
+                self._planning = bool(self._hints)
+                if self._planning:
+                    planning.add(self._plan)
 
     def _carry_out(self, ranges: list[_Range], follow: Follow | None) -> None:
         # In stored order each byte is needed only for a moment, so a small cache just shortens the lead.
@@ -135,20 +136,20 @@ class RangePrefetcher:
     def _restamp_known(self, plan: _Plan) -> list[int]:
         """Protect what the last hint had too, before anything is evicted. Returns the places of the other ranges."""
         known, self._known = self._known, {}
-        fresh = []
+        stamps: dict[Extent, int] = {}
         for place, each in enumerate(plan.ranges):
-            if (covered := known.get(each)) and all(self._restamp(plan, place, *pair) for pair in covered.extents):
+            for _, extent in known[each].extents if each in known else ():
+                stamps.setdefault(extent, plan.stamp - place * _STAMPS_FOR_A_RANGE - len(stamps))
+        kept, fresh = self._cache.restamp(stamps) if stamps else {}, []
+        for place, each in enumerate(plan.ranges):
+            if (covered := known.get(each)) and all(extent in kept for _, extent in covered.extents):
+                covered.extents = [(blob, kept[extent]) for blob, extent in covered.extents]
                 self._known[each] = covered
+                for pair in covered.extents:
+                    self._place(plan, place, *pair)
             else:
                 fresh.append(place)
         return fresh
-
-    def _restamp(self, plan: _Plan, place: int, blob: Blob, extent: Extent) -> bool:
-        if extent not in plan.placed:
-            if (found := self._cache.restamp(extent, _stamp(plan, place))) is None:
-                return False
-            self._place(plan, place, blob, found)
-        return True
 
     def _promise(self, plan: _Plan, places: list[int]) -> float:
         """Cover as many of these ranges as there is room for. Returns the mean cost of all of them."""
@@ -178,8 +179,8 @@ class RangePrefetcher:
         size = stored_bytes(blob, extent)
         plan.placed.add(extent)
         plan.taken, plan.largest = plan.taken + disk_cost(size), max(plan.largest, disk_cost(size))
-        plan.refused |= extent.refused
-        if not extent.ready and not extent.refused and extent not in self._queued:
+        plan.refused |= not extent.place
+        if extent.place and not extent.ready and extent not in self._queued:
             self._queued.add(extent)
             # The hints of a mixture's sources come together and span the same steps, so they take turns by share.
             downloads.add(partial(self._download, blob, extent), size, plan.stamp / 1e9 + place / len(plan.ranges))
@@ -187,11 +188,13 @@ class RangePrefetcher:
     def _download(self, blob: Blob, extent: Extent) -> None:
         try:
             if not self._stopped:
-                self._cache.fill(extent, partial(load, blob, extent.first, extent.stop), blob.frame_bytes, timeout=0)
+                with prefetching():
+                    self._cache.fill(extent, partial(load, blob, extent.first, extent.stop), blob.frame_bytes, 0)
         finally:
             self._queued.discard(extent)
         if self._cache.space.trouble and self._cache.needed():
-            self._cache.warn_once()
+            with prefetching():
+                self._cache.warn_once()
 
 
 def _stamp(plan: _Plan, place: int) -> int:
