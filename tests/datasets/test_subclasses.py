@@ -154,7 +154,7 @@ def test_a_state_that_ignored_len_starts_a_new_pass(folder, caplog):
     before.skip(3)
     after = StreamingDataLoader(Clips(folder), 10, collate_fn=list)
     with caplog.at_level(logging.INFO, "headrace"):
-        after.load_state_dict(before.state_dict())
+        after.load_state_dict(before.state_dict() | {"version": 1, "order_version": 1})
     assert "starts a new pass, because release 0.1 ignored its __len__" in caplog.text
     assert len(set(loaded(after))) == 400
 

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace import CombinedStreamingDataset, HeadraceError, StreamingDataset, TokensLoader, optimize
+from headrace import CombinedStreamingDataset, HeadraceError, StreamingDataset, TokensLoader, get_sample_info, optimize
 from headrace.errors import HeadraceWarning
 from headrace.prepare.running import scheduler
 from tests.prepare.support import (
@@ -389,3 +389,10 @@ def test_ctrl_c_or_a_kill_leaves_no_process(tmp_path, notes, how):
         raise
     assert stderr.count("KeyboardInterrupt") == (how == signal.SIGINT)
     wait_until(lambda: not any(is_running(pid) for pids in notes.read() for pid in pids), 10)
+
+
+def test_a_view_as_inputs_gives_its_transformed_samples(tmp_path):
+    optimize(int, range(100, 110), tmp_path / "a", num_workers=0)
+    view = StreamingDataset(tmp_path / "a", transform=lambda each: [each, get_sample_info().index]).select([2, 7])
+    optimize(tuple, view, tmp_path / "b", num_workers=2)
+    assert list(StreamingDataset(tmp_path / "b")) == [(102, 2), (107, 7)]

@@ -122,7 +122,7 @@ def test_a_push_during_the_run_changes_nothing_in_any_worker(hub):
     dataset = StreamingDataset(REPOSITORY, columns=["id"])
     copy = pickle.loads(pickle.dumps(dataset._headrace_source))
     hub.push({"data/é 0.parquet": parquet(range(100, 108))})
-    assert [copy.sample(0), copy.sample(7)] == [{"id": 0}, {"id": 7}]
+    assert [copy.stored_sample(0), copy.stored_sample(7)] == [{"id": 0}, {"id": 7}]
     assert [n for batch in StreamingDataLoader(dataset, 4, num_workers=2) for n in batch["id"]] == list(range(24))
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace.storage.cache.downloads import downloads
+from headrace.storage.cache.downloads import downloads, prefetching
 from headrace.storage.stores import retries
 from headrace.system import runtime as runtime_module
 from headrace.system.runtime import runtime
@@ -37,7 +37,7 @@ def finishes_in_a_fork(work):
 
 
 def as_download(work):
-    downloads.add(work, 1, 0)
+    downloads.add(prefetching()(work), 1, 0)
 
 
 def as_request_that_lost_to_its_hedge(work):

@@ -12,7 +12,8 @@ import xxhash
 from torch.utils.data import Subset
 
 from headrace.datasets.map_style import class_names_of, contents_of
-from headrace.datasets.transforms import Function
+from headrace.datasets.sample_info import IndexScope
+from headrace.datasets.transforms import Function, apply
 from headrace.errors import log
 from headrace.formats.reader import Columns, Pin, Reader, Segment
 from headrace.order import Ints
@@ -119,7 +120,7 @@ class Source(ABC):
         return [None] * len(indices)
 
     def finish(self, index: int, stored: Any) -> Any:
-        """The sample that the user's `__getitem__` makes of what `read` gave for it."""
+        """The sample that the user's code makes of what `read` gave for it."""
         return stored
 
 
@@ -246,6 +247,9 @@ class StoredSource(Source):
         return self.reader.read_stacked(self.view.ids(indices), self.columns, hints)
 
     def finish(self, index: int, stored: Any) -> Any:
+        if self.subclass is None:
+            with IndexScope(self.name, lambda: self.stored_index(index)):
+                return apply(self.transforms, stored)
         _read_already.row = self.reader, stored
         try:
             return self.subclass._headrace_own_sample(stored.number)
