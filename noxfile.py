@@ -19,6 +19,7 @@ TESTED_TORCH = "torch==2.13.0"
 LITDATA = ("litdata==0.2.78", "obstore", "tifffile", "zstd")
 MOSAIC = ("mosaicml-streaming==0.13.0", "catalogue", "python-snappy")
 VISION = ("torch==2.14.1", "torchvision==0.29.1", "albumentations>=2.0,<2.1")
+PEERS = (LITDATA[0], "zstd", "iceoryx2", "msgpack", "datasets==5.2.0", "webdataset==1.0.2", "zephon==0.2.0")
 OLDEST_PYTHON = "3.10"
 TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "psutil>=5.9")
 # Importing torch_xla, or making any Trainer beside it, would otherwise ask a cloud's metadata server.
@@ -134,8 +135,8 @@ def gpu(session):
 
 @nox.session(python=False)
 def benchmark(session):
-    """headrace beside other loaders, each with all its dependencies. It takes about 25 minutes and 15 GB of disk."""
-    peers = environment(session, "benchmark", ("-e", ".[benchmark]", LITDATA[0], "zstd", "datasets", "webdataset"))
+    """headrace beside other loaders, each with all its dependencies. It takes about an hour and 30 GB of disk."""
+    peers = environment(session, "benchmark", (*VISION[:2], "-e", ".[benchmark]", *PEERS))
     # Mosaic pins older libraries than the others can use. Its environment borrows only what it has no quarrel with.
     mosaic = environment(session, "mosaic")
     (packages,), (borrowed,) = (each.parent.glob("lib/*/site-packages") for each in (mosaic, peers))

@@ -30,6 +30,7 @@ def workloads(rows: int) -> Iterator[tuple[str, int, pa.Table]]:
     numbers = {f"n{each}": rng.integers(0, 1 << 40, rows) for each in range(4)}
     yield "8 columns of numbers", 4096, pa.table(numbers | {f"x{each}": rng.random(rows, "f4") for each in range(4)})
     rows //= 10
+    yield "200 columns of numbers", 4096, pa.table({f"x{each}": rng.random(rows, "f4") for each in range(200)})
     vectors = pa.ListArray.from_arrays(np.arange(rows + 1) * 128, rng.random(rows * 128, "f4"))
     yield "A label and 128 float32", 256, pa.table({"label": rng.integers(0, 1000, rows), "vector": vectors})
     yield "200 bytes of text", 256, pa.table({"text": [rng.bytes(100).hex() for _ in range(rows)]})
