@@ -27,6 +27,7 @@ _ADVICE = {
     "data": "Check that the path leads to the same dataset on every node, and is shuffled and mixed alike.",
     "batch size": "Give every rank the same batch size and drop_last.",
 }
+_MOST_RANKS = 1 << 20
 _passes: Counter[str] = Counter()
 
 
@@ -59,17 +60,20 @@ def check_ranks_agree(host: Trainer | Fabric, session: Session) -> None:
 def check_same_pass(session: Session) -> None:
     """In a plain loop, a rank that has iterated alone is in another epoch than the others, and would repeat their data.
 
-    This waits for no rank: the first to get here leaves its epoch in the process group's store.
+    This waits for no rank: each adds its epoch to a sum in the process group's store, whose low bits count the ranks.
     """
     if session.plan.preferences.topology is not None or not torch_distributed.is_initialized():
         return
     run = (session.state.to_dict()["sources"], session.plan.seed, session.batching, session.resumed_at)
-    key, epoch = f"headrace/pass/{zlib.crc32(ascii(run).encode())}", str(session.position.epoch)
+    key, epoch = f"headrace/pass/{zlib.crc32(ascii(run).encode())}", session.position.epoch % _MOST_RANKS
     _passes[key] += 1
-    first = torch_distributed.default_store().compare_set(f"{key}/{_passes[key]}", "", epoch).decode()
-    if first != epoch:
+    # The store's compare_set would be simpler, but crashes torch 2.1.
+    total = torch_distributed.default_store().add(f"{key}/{_passes[key]}", epoch * _MOST_RANKS + 1)
+    epochs, ranks = divmod(total, _MOST_RANKS)
+    if epochs != ranks * epoch:
+        other = round((epochs - epoch) / (ranks - 1))
         raise HeadraceError(
-            f"This rank is in epoch {epoch} of the data, and another in epoch {first}. Each iter() is a new epoch, so "
+            f"This rank is in epoch {epoch} of the data, and another in epoch {other}. Each iter() is a new epoch, so "
             "all ranks must iterate alike. To look at a batch on one rank alone, use loader.batch_at(0)."
         )
 
