@@ -1,13 +1,16 @@
 """Every file in configs/, on the CPU. tests/xla runs the one for TPUs on XLA too."""
 
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from headrace.cli import main
 from tests.samples import write
-from tests.topology.ranks import ROOT, in_processes, vertex_nodes
+from tests.topology.ranks import ROOT, in_process, in_processes, vertex_nodes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::headrace.errors.HeadraceWarning")
 
@@ -15,6 +18,7 @@ ON_CPU = ("--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "-
 FORKED = ("--trainer.strategy=ddp_fork", "--trainer.devices=2")
 RUNS = {
     "local": ("runs/local", 48, ()),
+    "curated": ("runs/curated", 48, ()),
     "multi_gpu": ("runs/multi_gpu", 48, FORKED),
     "tpu": ("saved", 64, ("--data.train=data/text", "--trainer.devices=1")),
     "vertex_ai": ("saved", 48, ("--data.train=data/text", *FORKED)),
@@ -34,11 +38,11 @@ def _workplace(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", sys.argv[:1])
 
 
-def fit(name, steps):
+def fit(name, steps, *more):
     from train_from_config import main
 
     changes = (*ON_CPU, *RUNS[name][2], f"--trainer.max_steps={steps}", "--trainer.callbacks.every_n_train_steps=2")
-    return main(["fit", f"--config={ROOT}/configs/{name}.yaml", *changes]).trainer.num_nodes
+    return main(["fit", f"--config={ROOT}/configs/{name}.yaml", *changes, *more]).trainer.num_nodes
 
 
 def test_every_config_is_run_here():
@@ -56,3 +60,16 @@ def test_the_same_command_starts_and_resumes(name, tmp_path):
         assert {each.name for each in (tmp_path / folder).glob("*.ckpt")} == {"last.ckpt", f"epoch=0-step={steps}.ckpt"}
         state = torch.load(tmp_path / folder / "last.ckpt")["headrace"]["loaders"][0]
         assert (state["step"], state["offset"]) == (steps, steps * global_batch)
+
+
+def test_two_commands_resume_a_curated_run_without_the_samples_of_some_steps():
+    assert in_process(fit, "curated", 2) == 1
+    show = f"show {ROOT}/examples/curate.py:long_documents --step 2:4 --checkpoint runs/curated/last.ckpt"
+    assert main([*show.split(), "--save-indices", "bad.json"]) == 0
+    bad = json.loads(Path("bad.json").read_text())
+    assert len(bad["indices"]) == 96
+    # Those steps touch most documents of so small a dataset.
+    Path("bad.json").write_text(json.dumps({"indices": bad["indices"]}))
+    assert in_process(fit, "curated", 4, "--data.train.excluded=bad.json") == 1
+    state = torch.load("runs/curated/last.ckpt")["headrace"]["loaders"][0]
+    assert (state["step"], json.loads(state["sources"])["sources"][0]["excluded"][0]) == (4, 96)

@@ -38,6 +38,7 @@ def write_data():
     write("data/chats", map(chat, range(20)))
     write("data/rows", [{"id": number, "label": number % 10, "image": 0} for number in range(200)])
     write("data/masks", [dict.fromkeys(["image", "mask"], np.arange(256).reshape(16, 16))] * 4)
+    write("data/readings", [{"sensor": number // 200, "value": float(number)} for number in range(1000)])
     write("data/pictures", [{"image": Image.new("L", (300, 250)), "label": 0}] * 4)
     write("data/blocks", tokens[0, :, :20].repeat(8, axis=0))
     for folder in ("raw/anna", "photos", "hub/data"):

@@ -76,6 +76,11 @@ def mend_dataset(attributes: dict[str, Any]) -> None:
             stored["transforms"] = stored.pop("steps")
             for transform in (each for each in source.transforms if type(each).__name__ == "_OnField"):
                 vars(transform).setdefault("_function", vars(transform)["_step"])
+        view = stored.get("view")
+        while view is not None:
+            if hasattr(vars(view).get("_indices"), "dtype"):
+                vars(view)["_indices"] = import_module("headrace.system.tables").Table(vars(view)["_indices"])
+            view = vars(view).get("_parent")
         if "reader" in stored and not isinstance(stored["reader"], _Reopened):
             boundaries = bool(vars(stored["reader"]).get("_boundaries"))
             stored["reader"] = _Reopened(vars(stored["reader"])["url"], source.block_size, source.columns, boundaries)

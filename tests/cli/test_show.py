@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import runpy
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from headrace import (
     train_test_split,
 )
 from tests.formats import writers
+from tests.samples import write
 from tests.training import quiet_trainer
 
 HOSTILE = '</pre><script>alert(1)</script><img src=x onerror="alert(2)">\x1b]0;title\x07\r\x9b\u202egnp.exe\nsample 9'
@@ -245,10 +247,71 @@ def test_checkpoints_that_cannot_serve(headrace):
     assert not os.path.exists("made")
     assert "no state of a headrace loader" in error({"x": 1})
     assert "before the first step" in error(StreamingDataLoader(a).state_dict())
-    assert "batch_at(step)" in error(after_a_step(a.select(range(9))))
+    assert "FILE.py:FUNCTION" in error(after_a_step(a.select(range(9))))
     assert "did not read" in error(after_a_step(a), "b")
     assert "--loader: 0 for 'x', 1 for 'y'" in error({"x": after_a_step(a.select(range(9))), "y": after_a_step(a)})
     assert len(samples_of(at_step(headrace, 0, "a", "--loader", 1))) == 4
     Path("run.pt").write_bytes(b"")
     assert "run.pt" in at_step(headrace, 0, "a").error
     assert "go together" in headrace("show", "a", "--step", 3).error
+
+
+CURATED = """
+import json, os
+from headrace import StreamingDataset
+
+def train():
+    documents = StreamingDataset("documents")
+    blocks = documents.select(documents.column(len) > 2).blocks(16, packing="best_fit")
+    return blocks.exclude(**json.load(open("bad.json"))) if os.path.exists("bad.json") else blocks
+"""
+
+
+def test_from_a_spike_to_a_run_without_its_documents(headrace):
+    write("documents", [np.full(1 + n % 11, n + 1) for n in range(400)], tokens=True)
+    Path("data.py").write_text(CURATED)
+
+    def run(state=None):
+        loader = StreamingDataLoader(runpy.run_path("data.py")["train"](), 4, shuffle=True)
+        if state:
+            loader.load_state_dict(state)
+        return [(batch, loader.state_dict()) for batch in loader]
+
+    def documents_in(steps):
+        return sorted({token - 1 for batch, _ in steps for token in batch.flatten().tolist() if token})
+
+    first = run()
+    torch.save(first[2][1], "run.pt")
+    assert "FILE.py:FUNCTION" in at_step(headrace, 5, "documents").error
+    shown = at_step(headrace, "5:7", "data.py:train").json["samples"]
+    assert [each["step"] for each in shown] == [5] * 4 + [6] * 4
+    assert sorted(number for each in shown for number in each["documents"]) == documents_in(first[5:7])
+    for steps in ("5:7", "9"):
+        saved = headrace(
+            "show", "data.py:train", "--step", steps, "--checkpoint", "run.pt", "--save-indices", "bad.json"
+        )
+    bad = documents_in([*first[5:7], first[9]])
+    assert json.loads(Path("bad.json").read_text())["documents"] == bad
+    assert "12 samples" in saved.err
+    resumed = run(first[2][1])
+    assert not {*bad} & {*documents_in(resumed)}
+    assert [
+        n for n, pair in enumerate(zip(first[3:], resumed, strict=True), 3) if not torch.equal(pair[0][0], pair[1][0])
+    ] == [5, 6, 9]
+    torch.save(resumed[-3][1], "run.pt")
+    assert samples_of(at_step(headrace, 5, "data.py:train")) == resumed[2][0].tolist()
+    assert "from document" in headrace("show", "documents", "--block-size", 8).out
+
+
+def test_indices_of_a_mixture_are_saved_by_source(headrace):
+    sources = [numbers("a", range(60)), StreamingDataset(numbers("b", range(100, 130)).input_dir, name="second")]
+    loader = StreamingDataLoader(CombinedStreamingDataset(sources), 30, shuffle=True)
+    batch = sorted(next(iter(loader)).tolist())
+    torch.save(loader.state_dict(), "run.pt")
+    command = ("show", "a", "b", "--step", 0, "--checkpoint", "run.pt", "--save-indices", "bad.json")
+    headrace(*command)
+    saved = json.loads(Path("bad.json").read_text())
+    assert saved[os.path.abspath("a")]["indices"] + [100 + each for each in saved["second"]["indices"]] == batch
+    Path("bad.json").write_text("my notes")
+    assert "Name another file" in headrace(*command).error
+    assert Path("bad.json").read_text() == "my notes"

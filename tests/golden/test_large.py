@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headrace import HeadraceError, Shuffle, StreamingDataLoader, StreamingDataset, train_test_split
-from headrace.cli.commands.checkpoints import draws_of_step, saved_state
+from headrace.cli.commands.checkpoints import draws_of_steps, saved_state, source_of
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import ReadOptions
 from tests.golden.make import take
@@ -59,8 +59,8 @@ def test_val_split_follows_the_checkpoint(data, version):
 @pytest.mark.parametrize("version", MAX_BLOCKS)
 def test_show_rebuilds_the_split(data, version):
     state = saved_state(str(HERE / version / "trainer.ckpt"), None, None)
-    draws = draws_of_step(state, [open_reader(data, ReadOptions())], 3)
-    assert sorted(index for _, index in draws) == expected_of(version)["trainer"][3]
+    draws = draws_of_steps(state, [source_of(open_reader(data, ReadOptions()))], range(3, 4))
+    assert sorted(index for _, _, index in draws) == expected_of(version)["trainer"][3]
 
 
 def test_another_explicit_split_stops_and_names_the_old_one(data):

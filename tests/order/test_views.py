@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.order.views import Selection, Whole, split, subsample
+from headrace.system.tables import Table
 
 segments = st.lists(st.integers(0, 400), min_size=1, max_size=4).filter(sum)
 percents = st.lists(st.integers(1, 33), min_size=1, max_size=3).map(lambda each: [Fraction(n, 100) for n in each])
@@ -66,7 +67,7 @@ def test_unit_edges_fall_where_the_view_changes_unit(sizes, percent, selects):
     edges = np.cumsum([0, *sizes, 4])
     view = subsample(Whole([sum(sizes), 4]), Fraction(percent, 100))
     if selects:
-        view = Selection(view, np.arange(0, len(view), 3))
+        view = Selection(view, Table(np.arange(0, len(view), 3)))
     units = edges.searchsorted(ids(view), "right")
     changes = {0, len(view), *(np.flatnonzero(np.diff(units)) + 1).tolist()}
     found = set(view.unit_edges(edges).tolist())

@@ -134,7 +134,7 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         # A plain DataLoader divides this by its batch size, and a Trainer ends the epoch after that many batches.
         plan = self._headrace_plain_plan(drop_last=loader.drop_last)
         topology, size = plan.preferences.topology or Topology.detect(), loader.batch_size or 1
-        share, left = divmod(plan.catalog.size, topology.world_size)
+        share, left = divmod(plan.size, topology.world_size)
         share += topology.rank < left and not plan.drops_last
         workers = max(1, loader.num_workers)
         shares = [len(range(worker, share, workers)) for worker in range(workers)]
@@ -223,14 +223,14 @@ def catalog_of(dataset: Any) -> Catalog:
 def _own_samples(plan: Plan, topology: Topology, epoch: int, shared: SharedWithWorkers) -> Iterator[Any]:
     catalog, stream = plan.catalog, plan.stream(plan.fresh_tracks())
     maker, replacements = SampleMaker(catalog, stream), ReplacementCount()
-    largest = max(source.sample_bytes for source in catalog.sources)
+    largest = max(source.read_bytes for source in catalog.sources)
     at_once = int(np.clip(_BYTES_READ_AT_ONCE // max(largest, 1), 1, _SAMPLES_READ_AT_ONCE))
 
     worker = get_worker_info()
     share = Share(
         stream=stream,
         epoch=epoch,
-        size=catalog.size,
+        size=plan.size,
         topology=topology,
         worker=worker.id if worker else 0,
         workers=worker.num_workers if worker else 1,
@@ -240,7 +240,7 @@ def _own_samples(plan: Plan, topology: Topology, epoch: int, shared: SharedWithW
     )
     prefetch = prefetch_share(catalog, share, in_worker=worker is not None)
     if not (epoch or topology.rank or share.worker):
-        catalog.log_passes()
+        plan.log_passes()
     given = 0
     try:
         for draws in share.batches():
@@ -253,7 +253,7 @@ def _own_samples(plan: Plan, topology: Topology, epoch: int, shared: SharedWithW
                 yield sample
         given = catalog.size
     finally:
-        if plan.shuffled or topology.world_size > 1 or share.workers > 1:
+        if plan.shuffled or topology.world_size > 1 or share.workers > 1 or stream.plain is not stream:
             shared.note_out_of_order(given)
     if plan.shuffled:
         shared.finish_pass(epoch)

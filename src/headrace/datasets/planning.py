@@ -10,8 +10,9 @@ import xxhash
 
 from headrace.arguments import optional_number
 from headrace.datasets.sources import Catalog, Preferences, Source, StoredSource
-from headrace.errors import HeadraceError, brief
+from headrace.errors import HeadraceError, brief, log
 from headrace.order import ORDER_VERSION
+from headrace.order.curation import Curated
 from headrace.order.depleted import Depleted
 from headrace.order.mixing import MIX_LANES, has_lanes
 from headrace.order.shuffle import ResolvedShuffle, Shuffle, resolve
@@ -47,6 +48,8 @@ class Plan:
     """A run keeps the version of the order that it began in."""
     trains: bool = False
     """Whether a host or a checkpoint has shown that the data is trained on."""
+    keeps_places: bool = False
+    """Whether excluded samples get stand-ins even in stored order, as in a Trainer's training."""
 
     @property
     def preferences(self) -> Preferences:
@@ -68,6 +71,21 @@ class Plan:
         held_out = all(isinstance(each, StoredSource) and each.view.is_held_out for each in self.catalog.sources)
         return self.shuffled and (self.trains or not held_out)
 
+    @property
+    def size(self) -> int:
+        """The samples in an epoch, less those that are left out."""
+        if self.keeps_places or self.shuffled or self.catalog.kind != "concatenated":
+            return self.catalog.size
+        curations = (source.curation for source in self.catalog.sources)
+        return self.catalog.size - sum(len(each.excluded) for each in curations if each and each.edges is None)
+
+    def log_passes(self) -> None:
+        self.catalog.log_passes()
+        if left_out := self.catalog.size - self.size:
+            log.info(f"An epoch leaves out {left_out:,} excluded samples.")
+        elif count := sum(source.curation.stand_ins for source in self.catalog.sources if source.curation):
+            log.info(f"Excluded samples have stand-ins, so {count:,} samples come again in a pass over the data.")
+
     def fresh_tracks(self) -> list[Track]:
         """The tracks of a run that starts here."""
         sources = self.catalog.sources
@@ -84,6 +102,10 @@ class Plan:
 
     def stream(self, tracks: Sequence[Track], stage: int = 0) -> Stream:
         """`tracks` has one for each source, and then those of sources that were removed."""
+        plain, curations = self._plain_stream(tracks, stage), [source.curation for source in self.catalog.sources]
+        return Curated(plain, curations, leaves_out=not self.keeps_places) if any(curations) else plain
+
+    def _plain_stream(self, tracks: Sequence[Track], stage: int) -> Stream:
         unit_edges = [source.unit_edges for source in self.catalog.sources]
         tracks, removed = tracks[: len(unit_edges)], tracks[len(unit_edges) :]
         if self.catalog.kind == "concatenated" and removed:

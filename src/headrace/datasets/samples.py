@@ -66,7 +66,7 @@ class SampleMaker:
         self.has_drawn_unseeded = False
         """Whether the user's code was seen to draw random numbers, though it is not seeded."""
         stored = [each for each in catalog.sources if isinstance(each, StoredSource)]
-        self._sample_bytes: dict[Source, float] = {each: each.sample_bytes for each in stored}
+        self._sample_bytes: dict[Source, float] = {each: each.read_bytes for each in stored}
         self.largest_bytes = max([1, *self._sample_bytes.values()])
         self.reads_ahead = catalog.kind != "parallel" and len(stored) == len(catalog.sources)
         self._batched = {
@@ -364,6 +364,8 @@ def _replacement(source: Source, index: int, error: Exception, key: int, attempt
     raise_if_system_fault(error)
     # Chosen from the failed sample alone, so that every topology makes the same choice.
     index = hash_key(key, attempt) % source.count
+    if source.curation:
+        index = source.curation.indices(np.array([index]), np.array([key], np.uint64)).item()
     replaced.append(f"{failure}: {error!r}. Sample {source.stored_index(index)} takes its place.")
     return index
 

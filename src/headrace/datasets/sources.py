@@ -14,13 +14,16 @@ from torch.utils.data import Subset
 from headrace.datasets.map_style import class_names_of, contents_of
 from headrace.datasets.sample_info import IndexScope
 from headrace.datasets.transforms import Function, apply
-from headrace.errors import log
+from headrace.errors import HeadraceError, log
+from headrace.formats.derived.rows import Rows
 from headrace.formats.reader import Columns, Pin, Reader, Segment
 from headrace.order import Ints
+from headrace.order.curation import Curation
 from headrace.order.shuffle import Shuffle
-from headrace.order.views import View
+from headrace.order.views import OwnLength, View
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.system.meter import meter
+from headrace.system.tables import Table
 from headrace.topology import Topology
 
 _MOST_SOURCES_LOGGED = 50
@@ -61,6 +64,9 @@ class Source(ABC):
     name: str | None = None
     preferences: Preferences = Preferences()
     replaces_failures: bool = False
+    curation: Curation | None = None
+    excluded: Table | None = None
+    """Stored indices, in ascending order."""
 
     @property
     @abstractmethod
@@ -78,6 +84,16 @@ class Source(ABC):
     @property
     def sample_bytes(self) -> float:
         return sum(each.nbytes for each in self.segments) / max(1, sum(each.count for each in self.segments))
+
+    @property
+    def read_bytes(self) -> float:
+        """What one sample takes in memory."""
+        return self.sample_bytes
+
+    @property
+    def has_own_indexing(self) -> bool:
+        """Whether the user's code decides what an index means."""
+        return True
 
     @property
     def form(self) -> str:
@@ -107,6 +123,10 @@ class Source(ABC):
     @abstractmethod
     def stored_indices(self, indices: Ints) -> Ints:
         """The numbers that name these samples for good, whatever view they are seen through."""
+
+    def rows_of(self, indices: Ints) -> Ints:
+        """The order tells the copies of a sample apart, and `dataset[i]` does not."""
+        return indices if self.curation is None else indices % self.count
 
     def stored_index(self, index: int) -> int:
         return int(self.stored_indices(np.array([index]))[0])
@@ -190,6 +210,9 @@ class StoredSource(Source):
     transforms: Sequence[Function]
     subclass: Any = None
     """The dataset, if it has a `__getitem__` of its own."""
+    cut: str = ""
+    """For windows, and for blocks of a view: the form of what they are cut from, and how."""
+    resampling: str = ""
 
     @property
     def label(self) -> str:
@@ -205,7 +228,43 @@ class StoredSource(Source):
 
     @property
     def form(self) -> str:
-        return f"{f'blocks({self.block_size})' if self.block_size else ''} {self.view.description}".strip()
+        cut = self.cut or (f"blocks({self.block_size})" if self.block_size else "")
+        return " ".join(filter(None, [cut, self.view.description, self.resampling]))
+
+    @property
+    def identity(self) -> str:
+        """Of the rows, wherever they are stored."""
+        return f"{self.fingerprint()}{self.contents()} {self.form.removesuffix(self.resampling)}".strip()
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.reader, self.view, self.columns)
+
+    @property
+    def read_bytes(self) -> float:
+        return self.reader.read_bytes or self.sample_bytes
+
+    @property
+    def has_own_indexing(self) -> bool:
+        return self.subclass is not None or isinstance(self.view.root, OwnLength)
+
+    @property
+    def repeats(self) -> bool:
+        return len(self.view.ascending_ranges()) > 1
+
+    def require_no_weights(self, call: str) -> None:
+        if self.resampling:
+            raise HeadraceError(
+                f"{self.label} is resampled, so its samples change from pass to pass. Call {call} first, and "
+                "resample() on the result."
+            )
+
+    def require_stored_rows(self, what: str) -> None:
+        if isinstance(self.view.root, OwnLength):
+            raise HeadraceError(
+                f"{what} goes by stored samples, and this dataset's own __len__ counts others. Use a plain "
+                "StreamingDataset for it."
+            )
 
     @property
     def pin(self) -> Pin | None:
@@ -225,26 +284,27 @@ class StoredSource(Source):
 
     @cached_property
     def unit_edges(self) -> Ints | None:
-        return None if self.reader.unit_edges is None else self.view.unit_edges(self.reader.unit_edges)
+        edges = self.rows.unit_edges
+        return np.unique(self.curation.places_of(edges)) if self.curation and edges is not None else edges
 
     @property
     def runs_user_code(self) -> bool:
         return bool(self.transforms) or self.subclass is not None
 
     def stored_indices(self, indices: Ints) -> Ints:
-        return self.view.rows(indices)
+        return self.view.rows(self.rows_of(indices))
 
     def read(self, indices: Ints, hints: ReadHints = NO_HINTS) -> list[Any]:
-        ids = self.view.ids(indices)
+        ids = self.view.ids(self.rows_of(indices))
         samples = self.reader.read(ids, self.columns, hints)
         if self.subclass is None:
             return samples
-        return list(map(_Row, self.view.rows(indices).tolist(), ids.tolist(), samples))
+        return list(map(_Row, self.stored_indices(indices).tolist(), ids.tolist(), samples))
 
     def read_stacked(self, indices: Ints, hints: ReadHints = NO_HINTS) -> Any | None:
         if self.subclass is not None:
             return None
-        return self.reader.read_stacked(self.view.ids(indices), self.columns, hints)
+        return self.reader.read_stacked(self.view.ids(self.rows_of(indices)), self.columns, hints)
 
     def finish(self, index: int, stored: Any) -> Any:
         if self.subclass is None:

@@ -1,13 +1,10 @@
-"""`StreamingDataset` and its views."""
+"""`StreamingDataset`."""
 
-import copy
 import operator
 import os
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from importlib import import_module
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -17,16 +14,18 @@ from headrace.arguments import byte_size, one_of
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets import subclassing
 from headrace.datasets.base import CatalogDataset
+from headrace.datasets.curating import blocks_in_place
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sample_info import IndexScope
 from headrace.datasets.sources import Catalog, StoredSource
 from headrace.datasets.storing import STORED
 from headrace.datasets.tokens import TokensLoader
 from headrace.datasets.transforms import Transform, apply, as_functions
+from headrace.datasets.viewing import SampleIndexError, Viewable
 from headrace.errors import HeadraceError, brief
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import Columns, Reader, ReadOptions
-from headrace.order import Ints, views
+from headrace.order import views
 from headrace.order.shuffle import Shuffle
 from headrace.storage.locations import Location
 from headrace.topology import Topology
@@ -38,11 +37,7 @@ _MAX_LISTED_COLUMNS = 40
 AnyDataset = TypeVar("AnyDataset", bound="StreamingDataset")
 
 
-class SampleIndexError(HeadraceError, IndexError):
-    """Also an `IndexError`, which Python's own protocols expect."""
-
-
-class StreamingDataset(CatalogDataset):
+class StreamingDataset(Viewable):
     """A stored dataset. `len` counts all its samples, on every rank, and indexing goes by stored order.
 
     Args:
@@ -67,8 +62,6 @@ class StreamingDataset(CatalogDataset):
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
     _headrace_fixed = ("input_dir", "item_loader", "subsample", "on_error", "cache_dir", "max_cache_size")
-    _headrace_views: tuple[dict[str, Any], ...] = ()
-    """The calls that made this view, as plain values."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -122,7 +115,7 @@ class StreamingDataset(CatalogDataset):
         if item_loader.packing and not reader.packed_block_size:
             raise HeadraceError(f"{reader.url} is not packed. Packing happens in optimize(): give it this item_loader.")
         if block_size := item_loader.block_size or reader.packed_block_size:
-            reader = reader.as_blocks(block_size, chosen, boundaries=item_loader.boundaries)
+            reader = blocks_in_place(reader, block_size, chosen, boundaries=item_loader.boundaries)
         elif item_loader.boundaries:
             raise HeadraceError("boundaries=True marks documents inside blocks. Give TokensLoader a block_size too.")
         reader.prepare(chosen)
@@ -159,27 +152,6 @@ class StreamingDataset(CatalogDataset):
             return f"<{type(self).__name__} {vars(self)[STORED]['arguments']['input_dir']}>"
         source = self._headrace_rows()
         return f"<{type(self).__name__} {source.label}: {source.count:,} samples {source.form}".rstrip() + ">"
-
-    def select(self: AnyDataset, indices: Iterable[int]) -> AnyDataset:
-        """A view of the samples with these indices, or where a boolean mask is true. They stay in stored order."""
-        source = self._headrace_rows()
-        ascending = _checked_indices(indices, source)
-        is_scattered = ascending[-1] - ascending[0] >= len(ascending) or len(ascending) == 1 < ascending[0]
-        if is_scattered and ascending[-1] < self._headrace_shared.given_out_of_order:
-            raise HeadraceError(
-                "select() counts samples in stored order, but iterating this dataset gave them shuffled or sharded, so "
-                "indices from that loop are wrong. Open it again, and loop over dataset[i] in place of the dataset. "
-                "If the indices came from elsewhere, call select() before iterating."
-            )
-        gaps = zlib.compress(np.diff(ascending, prepend=0).astype("<i8").tobytes(), 1)
-        return self._with_view(views.Selection(source.view, ascending), {"select": gaps})
-
-    def _with_view(self: AnyDataset, view: views.View, call: dict[str, Any]) -> AnyDataset:
-        viewed = copy.copy(self)
-        viewed._headrace_shared = type(self._headrace_shared)()
-        viewed._headrace_source = replace(self._headrace_source, view=view)
-        viewed._headrace_views = (*self._headrace_views, call)
-        return viewed
 
     @property
     def _headrace_indexes_itself(self) -> bool:
@@ -260,20 +232,14 @@ class StreamingDataset(CatalogDataset):
             arguments = state[0]["arguments"]
             cache_dir = arguments["cache_dir"] and os.fspath(arguments["cache_dir"])
             arguments.update(input_dir=self._headrace_location, cache_dir=cache_dir, allow_pickle=None)
-            state[0]["views"] = list(self._headrace_views)
+            state[0]["views"] = self._headrace_stored_views()
         return state
 
     def _headrace_restore(self, stored: Mapping[str, Any]) -> None:
         # A file must not be able to allow itself to run code.
         arguments = {**stored["arguments"], "allow_pickle": False}
         self._headrace_init_again(StreamingDataset.__init__, arguments, stored["own"])
-        viewed = self
-        for call in stored["views"]:
-            if "select" in call:
-                viewed = viewed.select(np.frombuffer(zlib.decompress(call["select"]), "<i8").cumsum())
-            else:
-                viewed = import_module("headrace").train_test_split(viewed, **call["split"])[call["part"]]
-        self._headrace_source, self._headrace_views = viewed._headrace_source, viewed._headrace_views
+        self._headrace_restore_views(stored["views"])
 
 
 def _absolute(location: Location) -> str:
@@ -310,22 +276,3 @@ def _checked_columns(columns: Sequence[str] | None, reader: Reader) -> Columns:
         known = ", ".join(map(brief, list(reader.fields)[:_MAX_LISTED_COLUMNS])) or "none, as its samples are not dicts"
         raise HeadraceError(f"{reader.url} has no column {brief(unknown[0])}. Its columns are: {known}.")
     return tuple(dict.fromkeys(columns))
-
-
-def _checked_indices(indices: Iterable[int], source: StoredSource) -> Ints:
-    if not isinstance(indices, Iterable):
-        raise HeadraceError(f"select() takes a list of indices or a boolean mask, but got {brief(indices)}.")
-    given = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
-    if given.dtype == bool and given.shape == (source.count,):
-        given = np.flatnonzero(given)
-    if not given.size:
-        raise HeadraceError(f"select() was given none of the samples of {source.label}. Select at least one.")
-    if given.ndim != 1 or given.dtype.kind not in "iu":
-        raise HeadraceError(f"select() takes whole numbers, or a boolean mask of length {source.count:,}.")
-    ascending: Ints = np.sort(given)
-    if ascending[0] < 0 or ascending[-1] >= source.count:
-        wrong = ascending[0] if ascending[0] < 0 else ascending[-1]
-        raise SampleIndexError(f"There is no sample {wrong} to select: {source.label} has {source.count:,}.")
-    if len(twice := ascending[1:][ascending[1:] == ascending[:-1]]):
-        raise HeadraceError(f"select() was given the index {twice[0]} twice. To repeat samples, use subsample above 1.")
-    return ascending.astype(np.int64)

@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.arguments import one_of, optional_number, whole_number
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, brief
 
 MAX_PACKED_BLOCK_SIZE = 1 << 24
+_IGNORED_LABEL = -100  # What torch's and Hugging Face's losses leave out.
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,31 @@ class TokensLoader:
                 f"Packing needs a block_size of at most {MAX_PACKED_BLOCK_SIZE:,}, "
                 'as in TokensLoader(2048, packing="best_fit").'
             )
+
+
+def needs_signed_labels(packing: TokensLoader) -> bool:
+    pads = packing.pad_values
+    return pads is None or (isinstance(pads, Mapping) and "labels" not in pads)
+
+
+def pads_for(packing: TokensLoader, dtypes: Mapping[str | None, Any]) -> dict[str | None, NDArray[Any]]:
+    """The padding of each field, in the dtype that its blocks have. Bare tokens are under None."""
+    given, keys, pads = packing.pad_values, list(dtypes), {}
+    if isinstance(given, Mapping) and not set(keys) - {"labels"} <= set(given) <= set(keys):
+        wanted = "a single number" if keys == [None] else f"a value for each of {brief(keys)}"
+        raise HeadraceError(f"pad_values has the keys {brief(list(given))}, but these documents need {wanted}.")
+    for key in keys:
+        dtype, pad = np.dtype(dtypes[key]), given.get(str(key)) if isinstance(given, Mapping) else given
+        if pad is None:
+            pad = _IGNORED_LABEL if key == "labels" and dtype.kind in "iu" else 0
+            dtype = np.dtype(np.int64) if pad and dtype.kind == "u" else dtype
+        if dtype.kind in "iu" and not np.iinfo(dtype).min <= pad <= np.iinfo(dtype).max:
+            raise HeadraceError(
+                f"The pad value {pad} does not fit the tokens ({'' if key is None else f'{key!r}: '}{dtype}). "
+                "Choose another, or give the tokens a wider dtype."
+            )
+        pads[key] = np.array(pad, dtype)
+    return pads
 
 
 def _token(value: object) -> int:

@@ -47,7 +47,7 @@ def _open_folder(place: Place, options: ReadOptions, store: Store) -> Reader:
         return _pinned(NativeReader(store, index, options), store)
     info = store.stat(JSON_INDEX)
     if info and (reader := Folder.of(store, options, place.dtype).open_index(info)) is not None:
-        return _pinned(reader, store)
+        return _pinned(_versioned(reader, [info]), store)
     above = place.as_file()
     # A web server can't be asked what a folder holds, so the prefix is tried first.
     if above and store.url.startswith("http") and (pair := _open_file(place, options, above[0], f"{above[1]}.idx")):
@@ -76,7 +76,14 @@ def _open_file(place: Place, options: ReadOptions, folder: str, name: str) -> Re
 
 
 def _open_files(place: Place, options: ReadOptions, listing: Listing) -> Reader:
-    return _pinned(Folder.of(listing.store, options, place.dtype).open_files(listing), listing.store, listing.files)
+    reader = Folder.of(listing.store, options, place.dtype).open_files(listing)
+    return _pinned(_versioned(reader, listing.files), listing.store, listing.files)
+
+
+def _versioned(reader: Reader, files: Sequence[FileInfo]) -> Reader:
+    facts = reader.url, [(each.name, each.size, each.version) for each in files], [s.digest for s in reader.segments]
+    reader.version = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+    return reader
 
 
 def _pinned(reader: Reader, store: Store, files: Sequence[FileInfo] | None = None) -> Reader:

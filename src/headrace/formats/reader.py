@@ -109,6 +109,16 @@ class Reader(ABC):
     """Set by `open_reader`. How much room it has decides how much is fetched at once."""
     wants_hints: bool = False
     """Whether `expect` is worth calling: the data must be downloaded or decompressed before it can be read."""
+    version: str | None = None
+    """Set by `open_reader`. It changes whenever the data does."""
+    read_bytes: float | None = None
+    """About what a sample takes in memory, if that is far from what it takes in storage."""
+    made_from: str | None = None
+    """If `optimize` made it from a dataset: the identity of that."""
+    has_samples: bool = True
+    """False for tokens end to end, which can be read only as blocks."""
+    stores_by_column: bool = False
+    """Whether reading one field downloads only that."""
 
     def __len__(self) -> int:
         return sum(segment.count for segment in self.segments)
@@ -145,6 +155,37 @@ class Reader(ABC):
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:  # noqa: B027
         """These ranges of ids will be read soon, the first one first. A hint: it returns at once and never fails."""
+
+    def scan_stacked(self, ids: Ints, columns: Columns) -> Any | None:
+        """As `read_stacked`, for ascending ids that won't be read again."""
+        return self.read_stacked(ids, columns)
+
+    def version_of(self, columns: Columns) -> str | None:
+        """A name under which what is worked out from these fields can be kept."""
+        return self.version
+
+    def lengths(self, ids: Ints, columns: Columns) -> Ints | None:
+        """The tokens in each of these ascending documents, if that is known without reading them."""
+        return None
+
+    def read_tokens(
+        self, ids: Ints, starts: Ints, counts: Ints, columns: Columns, hints: ReadHints
+    ) -> dict[str | None, NDArray[Any]] | None:
+        """Pieces of documents end to end, by field, if they can be read alone. Bare tokens are under None."""
+        return None
+
+    @property
+    def document_count(self) -> int | None:
+        """For blocks and windows: how many stored samples they are cut from, if that is known."""
+        return None
+
+    def documents_in(self, ids: Ints) -> Ints:
+        """The stored samples that these are cut from, in ascending order. It needs a `document_count`."""
+        raise NotImplementedError
+
+    def samples_with(self, documents: Ints) -> Ints:
+        """The reverse, for ascending documents."""
+        raise NotImplementedError
 
     def as_blocks(self, block_size: int, columns: Columns = None, *, boundaries: bool = False) -> "Reader":
         """A reader of the same data, cut into blocks of tokens. `columns` are those that will be read."""

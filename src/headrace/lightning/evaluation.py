@@ -35,10 +35,10 @@ class EvaluationFeed(Feed):
             trainer, {"test": "limit_test_batches", "predict": "limit_predict_batches"}.get(stage, "limit_val_batches")
         )
         reaches_end = limit >= (len(self) if isinstance(limit, int) else 1)
-        self._missing = schedule.repeats_in(catalog.size) if reaches_end else 0
+        self._missing = schedule.repeats_in(session.plan.size) if reaches_end else 0
         if self._missing and not lightning.is_plain_ddp(trainer):
             raise self._refusal(f"{type(trainer.strategy).__name__} needs every rank in every step")
-        if self._missing and stage != "predict" and catalog.size < schedule.topology.world_size:
+        if self._missing and stage != "predict" and session.plan.size < schedule.topology.world_size:
             raise self._refusal("Lightning can't combine the metrics of a rank that had none")
         self._indices: list[list[int]] | None = None
         if stage == "predict" and catalog.kind == "concatenated":  # Other mixtures have no indices.
@@ -46,7 +46,8 @@ class EvaluationFeed(Feed):
             self.batch_sampler = lightning.batch_sampler_that_saw(trainer, self._indices)
 
     def __iter__(self) -> Iterator[Any]:
-        firsts = np.cumsum([0, *(source.count for source in self.session.plan.catalog.sources)])
+        counts = np.array([source.count for source in self.session.plan.catalog.sources])
+        firsts = counts.cumsum() - counts
         if self._indices is not None:
             self._indices.clear()
         if self._missing:
@@ -54,7 +55,7 @@ class EvaluationFeed(Feed):
         for ticket, batch in self._read(self._without_repeats()):
             if self._indices is not None:
                 sources, _, indices = ticket.draws[:, : ticket.real]
-                self._indices.append((firsts[sources] + indices).tolist())
+                self._indices.append((firsts[sources] + indices % counts[sources]).tolist())
             self.step_starts()
             yield batch
             self.step_has_ended()

@@ -1,7 +1,7 @@
 """Fits a saved state to the data that is given now, which may have grown or be mixed otherwise."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -76,12 +76,27 @@ def resumed_state(saved: State, plan: Plan) -> State:
             _check_splits(source, entry)
     resume = _resume_concatenation if plan.catalog.kind == "concatenated" else _resume_endless
     state = resume(saved, plan, matches, changes)
+    changes += _changed_exclusions(saved, plan, matches)
     if not changes:
         return state
     if len(changes) > _MOST_CHANGES_LOGGED:
         changes[_MOST_CHANGES_LOGGED - 1 : -1] = [f"{len(changes) - _MOST_CHANGES_LOGGED:,} more"]
     log.info("Resuming at step %d with changes: %s.", state.position.step, "; ".join(changes))
     return replace(state, anchor=Anchor(state.position))
+
+
+def _changed_exclusions(saved: State, plan: Plan, matches: list[SavedSource | None]) -> Iterator[str]:
+    """They apply at once."""
+    for source, entry in zip(plan.catalog.sources, matches, strict=True):
+        if entry is None or not (entry.excluded or source.excluded):
+            continue
+        before, now = (each.excluded or (0, "") for each in (entry, SavedSource.of(source, entry.track)))
+        if now != before:
+            yield f"{source.label} excludes {now[0]:,} samples, and excluded {before[0]:,}"
+            if now[0] <= before[0]:
+                warn(f"Samples of {source.label} that the checkpoint's run excluded will be trained on again.")
+        elif plan.keeps_places and not saved.stand_ins and not plan.shuffled:
+            yield f"the excluded samples of {source.label} now have stand-ins"
 
 
 def _with_recounted_sources(saved: State, plan: Plan, changes: list[str]) -> State:

@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.loading.hosts import Batching
 from headrace.loading.resumable import Resumable
 from headrace.loading.session import Batches, Session
-from headrace.order.schedule import Position
+from headrace.order.schedule import Position, Ticket
 from headrace.order.shuffle import Shuffle
 from headrace.topology import Topology
 
@@ -66,15 +66,19 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
 
     def batch_at(self, step: int) -> list[int]:
         """The indices of all ranks in a step, counted from 0 at the start of the run."""
-        indices: list[int] = self.session.ticket_at(step).draws[2].tolist()
-        return indices
+        return _indices(self.session, self.session.ticket_at(step))
 
     def make_batches(self, session: Session, start: Position) -> Batches:
         for ticket in prefetched_tickets(session.plan.catalog, session.schedule, start):
-            yield ticket, ticket.draws[2].tolist()
+            yield ticket, _indices(session, ticket)
 
     def _headrace_to_store(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
         batching = self.session.batching
         sizes = {"batch_size": batching.batch_size, "global_batch_size": batching.global_batch_size}
         asked = {name: getattr(self.session.plan.asked, name) for name in ("shuffle", "seed", "drop_last", "topology")}
         return self._headrace_with_position({"data": self._headrace_data, **sizes, **asked}, ("session", "guard"))
+
+
+def _indices(session: Session, ticket: Ticket) -> list[int]:
+    indices: list[int] = session.plan.catalog.sources[0].rows_of(ticket.draws[2]).tolist()
+    return indices

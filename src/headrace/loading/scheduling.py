@@ -18,9 +18,9 @@ from headrace.topology import Topology
 def schedule_for(plan: Plan, stream: Stream, batching: Batching, host: Host, topology: Topology) -> Schedule:
     accumulate = host.accumulate or batching.accumulate
     global_batch = batching.global_batch(topology.world_size, accumulate)
-    if plan.drops_last and plan.catalog.size < global_batch:
+    if plan.drops_last and plan.size < global_batch:
         raise HeadraceError(
-            f"The dataset has {plan.catalog.size:,} samples, fewer than one global batch of {global_batch:,}, so an "
+            f"The dataset has {plan.size:,} samples, fewer than one global batch of {global_batch:,}, so an "
             "epoch would be empty. Use a smaller batch, more data, or drop_last=False."
         )
     limit = unit = None

@@ -9,6 +9,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from headrace.arguments import whole_number
 from headrace.datasets.planning import Plan
 from headrace.datasets.sources import Catalog
@@ -60,7 +62,10 @@ class Session:
 
     @property
     def state(self) -> State:
-        return replace(self._state, position=self._position, anchor=self._anchor, merged=self._merged)
+        anchor = Anchor(self._as_saved(self._anchor.position), self._anchor.pace)
+        stand_ins = self.plan.keeps_places and any(entry.excluded for entry in self._state.mix.sources)
+        position = self._as_saved(self._position)
+        return replace(self._state, position=position, anchor=anchor, merged=self._merged, stand_ins=stand_ins)
 
     @property
     def schedule(self) -> Schedule:
@@ -89,7 +94,7 @@ class Session:
         return epoch + bool(self._position.offset or self._open_epoch == epoch)
 
     def __len__(self) -> int:
-        return replace(self.schedule, drop_unit=None).batches_in(self.plan.catalog.size)
+        return replace(self.schedule, drop_unit=None).batches_in(self.plan.size)
 
     def open(self, host: Host) -> None:
         """Serve this host from now on."""
@@ -113,8 +118,14 @@ class Session:
             self.plan = replace(self.plan, catalog=catalog)
 
     def use_for_training(self) -> None:
-        if not self.plan.trains:
-            self.plan = replace(self.plan, trains=True)
+        if self.plan.trains and self.plan.keeps_places:
+            return
+        state, left_out = self.state, self.plan.size < self.plan.catalog.size
+        position = self._as_saved(self._placed[0]) if self._placed else state.position
+        self.plan = replace(self.plan, trains=True, keeps_places=True)
+        if left_out:
+            self._adopt(replace(state, position=position, anchor=Anchor(position, state.anchor.pace)))
+            self._placed = self._placed and (self._position, self._anchor)
 
     def batches(self, make: Make, after: Ticket | None = None) -> Batches:
         """From the position, or from the batch that follows `after`, to the end of the epoch. Nothing moves."""
@@ -168,7 +179,7 @@ class Session:
         scheduling.check_repeats(self.plan, self.schedule, self._position, may_evaluate=not self.host.commits)
         if not self._has_logged_passes and self.schedule.topology.rank == 0:
             self._has_logged_passes = True
-            self.plan.catalog.log_passes()
+            self.plan.log_passes()
             report_shuffle_costs(self.plan.catalog, self.schedule)
         while True:
             changes = self._changes
@@ -258,6 +269,7 @@ class Session:
             return
         trains = self.plan.trains or saved.anchor.pace.drop_last
         plan = replace(self.plan, default_seed=saved.seed, order=saved.order, trains=trains)
+        plan = replace(plan, keeps_places=plan.keeps_places or saved.stand_ins)
         if plan.preferences.shuffle is None and any(each.track.stretches[-1].shuffling for each in saved.mix.sources):
             plan = replace(plan, asked=replace(plan.asked, shuffle=True))
         resumed = resumed_state(saved, plan)
@@ -296,6 +308,8 @@ class Session:
         """A session that gives every sample each time, whatever this one is doing."""
         keeps_all = self.plan.preferences.drop_last is None
         plan = replace(self.plan, asked=replace(self.plan.asked, drop_last=False)) if keeps_all else self.plan
+        if any(source.excluded for source in plan.catalog.sources):  # A shuffle would give them stand-ins.
+            plan = replace(plan, asked=replace(plan.asked, shuffle=False), keeps_places=False)
         return Session(plan, replace(self.batching, skips={}, repeats_first_epoch=True))
 
     @property
@@ -329,8 +343,22 @@ class Session:
         self._changes += 1
 
     def _adopt(self, state: State) -> None:
-        self._state, self._position, self._anchor, self._merged = state, state.position, state.anchor, state.merged
+        self._state, self._merged = state, state.merged
         self.stream = self.plan.stream([entry.track for entry in state.mix.sources], state.mix.stage)
+        self._position = self._as_own(state.position)
+        self._anchor = Anchor(self._as_own(state.anchor.position), state.anchor.pace)
+
+    def _as_own(self, saved: Position) -> Position:
+        return saved._replace(offset=self.stream.own_position(saved.epoch, saved.offset))
+
+    def _as_saved(self, position: Position) -> Position:
+        """A state counts the samples that are left out too, so that the list of those may change at a resume."""
+        if position == self._as_own(self._state.position):
+            return self._state.position
+        if not position.offset:
+            return position
+        last = self.stream.plain_positions(position.epoch, np.array([position.offset - 1]))
+        return position._replace(offset=last.item() + 1)
 
     def _refuse_under_host(self, call: str, instead: str) -> None:
         if self.host.commits:

@@ -24,8 +24,9 @@ from headrace.order.shuffle import ResolvedShuffle
 from headrace.order.streams import Stretch, Track
 from headrace.order.views import LONGEST_BLOCK, SPLIT_BLOCK, SplitBlocks
 from headrace.standby import CHECKPOINT_KEY
+from headrace.system.tables import digest_of
 
-_OPTIONAL_KEYS = ("removed_at", "contents", "max_blocks")
+_OPTIONAL_KEYS = ("removed_at", "contents", "max_blocks", "excluded")
 STATE_VERSION = 2
 MAX_COUNT = 1 << 58
 _LATER_PACE_KEYS = ("drop_unit", "sample_limit", "rewinds")
@@ -62,6 +63,8 @@ class SavedSource:
     """Empty for native data, and in the states of release 0.1."""
     max_blocks: Sequence[int] = ()
     """For each split in `form`. Release 0.1 saved none."""
+    excluded: tuple[int, str] | None = None
+    """The count of its excluded samples, and a digest of their indices."""
 
     @staticmethod
     def of(source: Source, track: Track) -> "SavedSource":
@@ -74,6 +77,7 @@ class SavedSource:
             track=track,
             contents=source.contents(),
             max_blocks=tuple(split.max_block for split in splits_of(source)),
+            excluded=(len(source.excluded), digest_of(source.excluded.values)) if source.excluded else None,
         )
 
     def blocks_of_splits(self) -> Sequence[int]:
@@ -106,11 +110,13 @@ class State:
     order: int
     merged: int = 0
     """How far the count of planned steps is ahead of `position.step`, after accumulation that changed."""
+    stand_ins: bool = False
+    """Whether excluded samples had stand-ins even in stored order."""
 
     def to_dict(self) -> dict[str, Any]:
         mix = {**vars(self.mix), "sources": [_source_to_json(source) for source in self.mix.sources]}
         pace = self.anchor.pace._asdict()
-        later = {key: pace.pop(key) for key in _LATER_PACE_KEYS} | {"merged": self.merged}
+        later = {key: pace.pop(key) for key in _LATER_PACE_KEYS} | {"merged": self.merged, "stand_ins": self.stand_ins}
         mix |= {key: value for key, value in later.items() if value}
         return {
             "version": STATE_VERSION,
@@ -146,6 +152,7 @@ class State:
                 position=Position(*(state[key] for key in Position._fields)),
                 anchor=Anchor(Position(*(anchor[key] for key in Position._fields)), pace),
                 merged=mix.pop("merged", 0),
+                stand_ins=mix.pop("stand_ins", False),
                 mix=Mix(**{**mix, "sources": [_source_from_json(source) for source in mix["sources"]]}),
             )
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError, zlib.error) as error:
@@ -191,4 +198,5 @@ def _source_from_json(saved: dict[str, Any]) -> SavedSource:
         packed = zlib.decompressobj().decompress(base64.b64decode(drawn[1]), 4 * MIX_LANES)
         drawn = tuple(drawn[0] + offset for offset in np.frombuffer(packed, "<u4", MIX_LANES).tolist())
     pin, saved["max_blocks"] = saved.pop("pin"), tuple(saved.get("max_blocks", ()))
+    saved["excluded"] = tuple(saved["excluded"]) if "excluded" in saved else None
     return SavedSource(**saved, pin=pin and Pin(*pin), track=replace(track, drawn=drawn))

@@ -9,7 +9,7 @@ from headrace.loading.state import MAX_COUNT, SavedSource, State
 from headrace.order.shuffle import MAX_LANES
 from headrace.order.views import LONGEST_BLOCK
 
-_FLAGS = ("drop_last", "rewinds", "by_units")
+_FLAGS = ("drop_last", "rewinds", "by_units", "stand_ins")
 
 
 def checked_state(saved: Any) -> State:
@@ -18,7 +18,7 @@ def checked_state(saved: Any) -> State:
     position, (anchor, pace), mix = state.position, state.anchor, state.mix
     _require("seed", state.seed, type(state.seed) is int and state.seed >= 0)
     _require("kind", mix.kind, mix.kind in get_args(Kind))
-    _in_range(0, MAX_COUNT, **position._asdict(), merged=state.merged, stage=mix.stage)
+    _in_range(0, MAX_COUNT, **position._asdict(), merged=state.merged, stand_ins=state.stand_ins, stage=mix.stage)
     _in_range(0, MAX_COUNT, **{f"anchor's {key}": value for key, value in (anchor._asdict() | pace._asdict()).items()})
     _in_range(1, MAX_COUNT, epoch_size=mix.epoch_size, **{"count of sources": len(mix.sources)})
     for source in mix.sources:
@@ -59,6 +59,7 @@ def _check_source(source: SavedSource) -> None:
     _require("max_blocks", source.max_blocks, len(source.blocks_of_splits()) == source.form.count("split("))
     for max_block in source.max_blocks:
         _in_range(1, LONGEST_BLOCK, max_block=max_block)
+    _require("excluded", source.excluded, source.excluded is None or list(map(type, source.excluded)) == [int, str])
     _require("stretches", track.stretches, len(track.stretches) > 0)
     for first_pass, start, size, shuffling in track.stretches:
         _in_range(0, MAX_COUNT, first_pass=first_pass, start=start)

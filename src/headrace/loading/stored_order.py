@@ -20,10 +20,10 @@ class BatchesInStoredOrder:
         self._size = batching.batch_size or batching.global_batch_size or 1
 
     def __len__(self) -> int:
-        return -(-self._plan.catalog.size // self._size)
+        return -(-self._plan.size // self._size)
 
     def __getitem__(self, number: int) -> Any:
         catalog = self._plan.catalog
-        draws = self._stream.draws(0, np.arange(number * self._size, min((number + 1) * self._size, catalog.size)))
+        draws = self._stream.draws(0, np.arange(number * self._size, min((number + 1) * self._size, self._plan.size)))
         ticket = Ticket(draws, draws.shape[1], number, 0, None, False)
         return BatchMaker(catalog, self._stream, *self._hooks, masks=self._masks, seed_samples=True).make_one(ticket)

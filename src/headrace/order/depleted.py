@@ -36,6 +36,9 @@ class Depleted(Stream):
     def is_shuffled(self, epoch: int) -> bool:
         return self._stream(epoch).is_shuffled(epoch)
 
+    def is_in_stored_order(self, epoch: int) -> bool:
+        return epoch != self._epoch and not self.is_shuffled(epoch)
+
     def draws(self, epoch: int, positions: Ints) -> Draws:
         return self._stream(epoch).draws(epoch, self.in_full_order(positions) if epoch == self._epoch else positions)
 

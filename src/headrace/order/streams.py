@@ -66,6 +66,25 @@ class Stream(ABC):
     def runs_around(self, source: int, pass_number: int, indices: Ints) -> tuple[Ints, Ints]:
         """The range of the source's indices that is read together with each of these."""
 
+    def is_in_stored_order(self, epoch: int) -> bool:
+        """Whether the epoch is its sources' samples, end to end."""
+        return False
+
+    @property
+    def plain(self) -> "Stream":
+        """The stream before any source's weights and exclusions. Its indices are the places that `rows` takes."""
+        return self
+
+    def rows(self, source: int, passes: Ints, places: Ints) -> Ints:
+        return places
+
+    def plain_positions(self, epoch: int, positions: Ints) -> Ints:
+        return positions
+
+    def own_position(self, epoch: int, plain: int) -> int:
+        """The first position that is at this one of the plain stream, or after it."""
+        return plain
+
 
 class _Lineup(NamedTuple):
     sources: Ints
@@ -89,6 +108,9 @@ class Concatenation(Stream):
 
     def is_shuffled(self, epoch: int) -> bool:
         return self._lineup(epoch).shuffler is not None
+
+    def is_in_stored_order(self, epoch: int) -> bool:
+        return not self.is_shuffled(epoch)
 
     def draws(self, epoch: int, positions: Ints) -> Draws:
         sources, edges, key, shuffler = self._lineup(epoch)

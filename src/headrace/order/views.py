@@ -6,22 +6,23 @@ Each segment is viewed on its own, and after the ones before it. So an append ad
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from headrace.order import Ints
 from headrace.order.integers import hash_each, hash_key, scale
+from headrace.system.tables import Table, digest_of
 
 SPLIT_BLOCK = 8
 LONGEST_BLOCK = 256
 """That of `subsample`, and of every split in release 0.1."""
 _SAMPLES_PER_BLOCK_STEP = 1 << 16
 _SUBSAMPLE_KEY = 0
+_IDS_AT_ONCE = 1 << 16
 
 
 class SplitBlocks(NamedTuple):
@@ -54,6 +55,11 @@ class View(ABC):
         """Where each segment starts, and then the length."""
         return self._edges
 
+    @property
+    def root(self) -> "View":
+        """The view that this one was made from, and that was made from none."""
+        return self
+
     def __len__(self) -> int:
         return int(self._edges[-1])
 
@@ -71,13 +77,22 @@ class View(ABC):
         for start, stop in self.ascending_ranges():
             lowest, highest = self.ids(np.array([start, stop - 1]))
             wanted = stored_edges[slice(*stored_edges.searchsorted([lowest, highest], "right"))]
-            low, high = np.full(len(wanted), start), np.full(len(wanted), stop - 1)
-            while (low < high).any():
-                middle = (low + high) // 2
-                before = self.ids(middle) < wanted
-                low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
-            edges += [np.array([start]), low]
+            edges += [np.array([start]), _first_at_least(self.ids, wanted, start, stop)]
         return np.unique(np.concatenate(edges))
+
+    def places_of(self, rows: Ints) -> Ints:
+        """Where the view has any of these ascending `rows`."""
+        places = [rows[:0]]
+        for start, stop in self.ascending_ranges():
+            found = _first_at_least(self.rows, rows, start, stop) if start < stop else rows[:0]
+            places.append(found[self.rows(found) == rows[: len(found)]])
+        return np.concatenate(places)
+
+    def all_ids(self) -> Ints:
+        ids = np.arange(len(self))
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            ids[start : start + _IDS_AT_ONCE] = self.ids(ids[start : start + _IDS_AT_ONCE])
+        return ids
 
     def ascending_ranges(self) -> list[tuple[int, int]]:
         """The view cut wherever it goes back in stored order, which it does only to repeat."""
@@ -97,6 +112,9 @@ class Whole(View):
     def unit_edges(self, stored_edges: Ints) -> Ints:
         return np.unique(stored_edges)
 
+    def places_of(self, rows: Ints) -> Ints:
+        return rows
+
 
 class OwnLength(View):
     """The rows of a subclass whose `__len__` is not the stored count. Its `ids` only guess what to read ahead."""
@@ -114,6 +132,10 @@ class _Derived(View):
         super().__init__(counts)
         self._parent, self.splits, self.is_held_out = parent, parent.splits, parent.is_held_out
         self.description = f"{parent.description} {description}".lstrip()
+
+    @property
+    def root(self) -> View:
+        return self._parent.root
 
     def ids(self, indices: Ints) -> Ints:
         return self._parent.ids(self.in_parent(indices))
@@ -142,13 +164,14 @@ class _Derived(View):
 
 
 class Selection(_Derived):
-    def __init__(self, parent: View, ascending: Ints) -> None:
-        digest = xxhash.xxh3_64_hexdigest(ascending.astype("<i8").tobytes())
-        super().__init__(parent, np.diff(ascending.searchsorted(parent.edges)), f"select({digest})")
+    def __init__(self, parent: View, ascending: Table) -> None:
+        description = f"select({digest_of(ascending.values.astype('<i8', copy=False))})"
+        super().__init__(parent, np.diff(ascending.values.searchsorted(parent.edges)), description)
         self._indices = ascending
 
     def in_parent(self, indices: Ints) -> Ints:
-        return self._indices[indices]
+        in_parent: Ints = self._indices.values[indices]
+        return in_parent
 
 
 class _Cut(_Derived):
@@ -224,6 +247,16 @@ def subsample(parent: View, fraction: Fraction) -> View:
     description = f"subsample({fraction})"
     part = _Cut(parent, _share(parent.counts, fraction % 1), _SUBSAMPLE_KEY, description, LONGEST_BLOCK)
     return part if fraction < 1 else _Repeated(parent, math.floor(fraction), part, description)
+
+
+def _first_at_least(ascending: Callable[[Ints], Ints], wanted: Ints, start: int, stop: int) -> Ints:
+    """For each wanted value, the first of these places that gives as much, or else the last."""
+    low, high = np.full(len(wanted), start), np.full(len(wanted), stop - 1)
+    while (is_open := low < high).any():
+        middle = (low + high) // 2
+        before = (ascending(middle) < wanted) & is_open
+        low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
+    return low
 
 
 def _blocks(counts: Ints, max_block: int) -> Ints:

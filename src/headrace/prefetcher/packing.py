@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from headrace.order.dealing import Ranks
 from headrace.storage.cache.cache import Cache
 from headrace.storage.store import Store
+from headrace.system.tables import Table
 
 # Any other module may be the user's, import torch, or hold state that a copy would not share, as credentials do.
 _PLAIN_PACKAGES = (
@@ -47,6 +48,8 @@ class _PlainPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Ranks) and type(value) is not Ranks:  # A `Topology`, whose module needs torch.
             return Ranks, astuple(value)
+        if isinstance(value, Table):
+            return value.for_this_node()
         if isinstance(value, Store) and not value.suits_prefetcher():
             raise CannotSendError
         if isinstance(value, Cache):

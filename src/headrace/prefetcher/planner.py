@@ -107,7 +107,8 @@ class Planner:
         return self._ranges_at(positions)
 
     def _ranges_at(self, positions: Ints) -> dict[int, Ints]:
-        sources, passes, indices = self._stream.draws(self._epoch, positions).reshape(3, -1)
+        positions = self._stream.plain_positions(self._epoch, positions)
+        sources, passes, indices = self._stream.plain.draws(self._epoch, positions).reshape(3, -1)
         places = sources.argsort(kind="stable")
         parts = np.split(places, np.flatnonzero(np.diff(sources[places])) + 1)
         by_source = {sources.item(part[0]): part for part in parts}
@@ -117,12 +118,13 @@ class Planner:
     def _ranges(self, number: int, passes: Ints, indices: Ints) -> Ints:
         target = self._work.targets[number]
         starts, stops = (indices, indices + 1) if number in self._work.rare else self._runs(number, passes, indices)
-        first, last = target.view.ids(starts), target.view.ids(stops - 1)
+        first, last = (target.view.ids(self._stream.rows(number, passes, each)) for each in (starts, stops - 1))
         self._recent.note(number, first)
         gap = _SMALLEST_GAP_BYTES / max(target.sample_bytes, 1)
         # A run of a sparse view lies far apart in storage, and one of a repeating view may wrap round.
         if (scattered := (last < first) | (last - first >= (stops - starts) * (2 + gap))).any():
-            first[scattered] = last[scattered] = target.view.ids(indices[scattered])
+            rows = self._stream.rows(number, passes[scattered], indices[scattered])
+            first[scattered] = last[scattered] = target.view.ids(rows)
             self._look = 0
         first, stop = _distinct(np.stack([first, last + 1]))
         breaks = (first[1:] < stop[:-1]) | (first[1:] > stop[:-1] + gap)

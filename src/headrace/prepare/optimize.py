@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.arguments import byte_size, one_of, optional_number, whole_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
-from headrace.datasets.tokens import TokensLoader
+from headrace.datasets.tokens import TokensLoader, needs_signed_labels
 from headrace.errors import HeadraceError, brief, log, warn
 from headrace.formats.native.compression import Codec
 from headrace.formats.native.index import INDEX_NAME, Index
@@ -17,6 +17,7 @@ from headrace.formats.native.pending import MAX_CHUNK_BYTES
 from headrace.formats.native.writer import ChunkOptions, Written
 from headrace.prepare.inputs.fingerprint import digest_of_inputs
 from headrace.prepare.inputs.given import Inputs
+from headrace.prepare.inputs.lookups import StoredSamples
 from headrace.prepare.inputs.overlap import OutputArea
 from headrace.prepare.output.destination import Destination
 from headrace.prepare.output.job import MODES, Call
@@ -40,7 +41,7 @@ from headrace.prepare.running.calls import (
 from headrace.prepare.running.launcher import team_for
 from headrace.prepare.running.team import Execution, Team
 from headrace.prepare.stages.filling import with_fuller_chunks
-from headrace.prepare.stages.packing import check_pad_values, needs_signed_labels, packing_stage
+from headrace.prepare.stages.packing import check_pad_values, packing_stage
 from headrace.prepare.stages.samples import SampleWork
 from headrace.prepare.stages.work import JobStage
 from headrace.storage.locations import Location
@@ -206,6 +207,8 @@ def _make_and_commit(recipe: Recipe, inputs: Inputs, team: Team, *, skips: bool)
     if recipe.packing:
         written = replace(written, features=sorted([*written.features, "packed"]))
     metadata = {**recipe.metadata, "inputs": f"{sum(record.inputs_digest for record in records):x}"}
+    if isinstance(inputs.dataset, StoredSamples) and not job.call.resumes:
+        metadata["made_from"] = inputs.dataset.identity
     lists, announce = list_skipped(job, records)
     index = written.as_index({**metadata, "skipped": lists} if lists else metadata)
     job.commit(join_indexes([(job.store.url, old), (_NEW, index)]) if old else index)

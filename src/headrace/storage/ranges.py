@@ -31,6 +31,7 @@ _MAX_FRAME_SLOTS = 1 << 23
 _MAX_MAPPED_FILES_OF_ALL_READERS = 40_000
 
 _TRIM_AFTER_BYTES = 1 << 30
+_FEWEST_JOINED_RANGES = 64
 
 AnyBlob = TypeVar("AnyBlob", bound=Blob)
 T = TypeVar("T")
@@ -79,6 +80,8 @@ class RangeReader(Generic[AnyBlob]):
 
     def read(self, blobs: Ints, starts: Ints, sizes: Ints, hints: ReadHints = NO_HINTS) -> Bytes:
         """The ranges, end to end. The result is overwritten by this thread's next read: copy what must last."""
+        if len(blobs) > _FEWEST_JOINED_RANGES and (starts[:2] + sizes[:2] == starts[1:3]).any():
+            blobs, starts, sizes = _joined(blobs, starts, sizes)
         with self._lock:
             content = self._read(blobs, starts, sizes, hints, self._gather)
             self._read_since_trim += len(content)
@@ -316,6 +319,16 @@ def spread(counts: Ints) -> tuple[Ints, Ints]:
     """Number the pieces of items that have `counts` pieces: [2, 1] gives items [0, 0, 1] and pieces [0, 1, 0]."""
     items = np.arange(len(counts)).repeat(counts)
     return items, np.arange(len(items)) - (counts.cumsum() - counts)[items]
+
+
+def _joined(blobs: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
+    """Ranges that follow each other become one. A negative size stays, to be refused."""
+    stops = starts + sizes
+    if sizes.min() < 0:
+        return blobs, starts, sizes
+    lasts = np.flatnonzero(np.append((stops[:-1] != starts[1:]) | (blobs[:-1] != blobs[1:]), True))
+    firsts = np.append(0, lasts[:-1] + 1)
+    return blobs[firsts], starts[firsts], stops[lasts] - starts[firsts]
 
 
 def _distinct(blobs: Ints, frames: Ints) -> list[Frame]:

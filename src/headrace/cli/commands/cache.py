@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from headrace.storage.cache.cache import open_cache
+    from headrace.storage.cache.tables import table_files
     from headrace.system.scratch import sweep
 
     cache, freed = open_cache(arguments.cache_dir), 0
@@ -29,6 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
             with space.exclusive() as ledger:
                 freed = ledger.size
                 space.clear()
+            for path, size in table_files(cache).items():
+                path.unlink(missing_ok=True)
+                freed += size
+    tables = table_files(cache)
     sizes = [(each.ready, each.place.size) for each in cache.contents() if each.place]
     whole, reserved = ([size for ready, size in sizes if ready is wanted] for wanted in (True, False))
     free = shutil.disk_usage(space.root).free if os.path.isdir(space.root) else None
@@ -39,6 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
             "bytes": sum(whole),
             "reserved_pieces": len(reserved),
             "reserved_bytes": sum(reserved),
+            "table_bytes": sum(tables.values()),
             "disk_free_bytes": free,
             "freed_bytes": freed,
         }
@@ -52,5 +58,6 @@ def run(arguments: argparse.Namespace) -> None:
             ("location", space.root),
             ("holds", f"{size_text(sum(whole))} in {counted(len(whole), 'piece')}"),
             ("reserved", f"{size_text(sum(reserved))} for {counted(len(reserved), 'piece')} not yet fetched"),
+            ("tables", f"{size_text(sum(tables.values()))} of columns and views"),
         ]
         print_table(rows if free is None else [*rows, ("free on disk", size_text(free))])

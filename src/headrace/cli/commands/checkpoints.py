@@ -4,30 +4,35 @@ import io
 import json
 import pickle
 import re
+import runpy
+import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from headrace.datasets import curating
+from headrace.datasets.base import catalog_of
 from headrace.datasets.planning import Plan
 from headrace.datasets.sources import Catalog, Preferences, StoredSource
-from headrace.errors import HeadraceError, brief
-from headrace.formats.reader import Reader
+from headrace.errors import HeadraceError, brief, log
+from headrace.formats.reader import Columns, Reader
 from headrace.loading.scheduling import replay
 from headrace.loading.state import SavedSource, State
 from headrace.loading.state_checks import checked_state
 from headrace.order import views
 from headrace.standby import CHECKPOINT_KEY
 from headrace.storage.locations import open_store
+from headrace.system.tables import Table
 from headrace.topology import Topology
 
 _FORM_PART = re.compile(r"(\w+)\(([^)]*)\)")
+_KEPT_IN_A_STATE = ("blocks", "subsample", "split")
 _DEEPEST_STATE = 6
 _SAVE_IT_ALONE = 'Save the loader\'s state alone, and give that: torch.save(checkpoint["headrace"], "state.pt").'
 
@@ -46,23 +51,28 @@ def saved_state(location: str, loader: int | None, storage_options: Mapping[str,
     return checked_state(list(states.values())[loader or 0])
 
 
-def draws_of_step(state: State, readers: Sequence[Reader], step: int) -> list[tuple[StoredSource, int]]:
-    """The source and stored index of each sample that all the ranks take in a step."""
+def draws_of_steps(state: State, given: Sequence[StoredSource], steps: range) -> list[tuple[int, StoredSource, int]]:
+    """The step, source and stored index of each sample that all the ranks take."""
     if not state.anchor.pace.global_batch:
         raise HeadraceError("This checkpoint is from before the first step, so it has no batch size. Use a later one.")
     entries = [entry for entry in state.mix.sources if entry.track.removed_at is None]
-    found = [[_as_saved(reader, entry) for reader in readers] for entry in entries]
+    found = [[_as_saved(source, entry) for source in given] for entry in entries]
     sources = [next((each for each in row if each), None) for row in found]
     is_weighted = state.mix.kind == "weighted"
     for entry, source in zip(entries, sources, strict=True):
         if source is None and (entry.track.weight or state.mix.kind == "concatenated"):
+            if any(name not in _KEPT_IN_A_STATE for name, _ in _FORM_PART.findall(entry.form)):
+                raise HeadraceError(
+                    f"The run read {entry.label} as {entry.form}, and a checkpoint does not keep the tables of such a "
+                    "view. In place of the location, give a function that returns that dataset, as FILE.py:FUNCTION."
+                )
             raise HeadraceError(
                 f"The checkpoint has {entry.label}, and none of the datasets given is that data. Give the location of "
                 "every dataset that the run read. They may have moved or been appended to, but not rewritten."
             )
-    for number, reader in enumerate(readers):
+    for number, each in enumerate(given):
         if not any(row[number] for row in found):
-            raise HeadraceError(f"The run did not read {reader.url}. Leave it out.")
+            raise HeadraceError(f"The run did not read {each.reader.url}. Leave it out.")
     if state.mix.kind == "parallel":
         sources = [source for source, entry in zip(sources, entries, strict=True) if entry.track.weight]
     # A source without weight is never drawn, so any other can hold its place.
@@ -75,13 +85,30 @@ def draws_of_step(state: State, readers: Sequence[Reader], step: int) -> list[tu
         epoch_size=None if state.mix.kind == "concatenated" else state.mix.epoch_size,
     )
     # Not a resume, which would take appended data or another Shuffle for a change, and forget the past.
-    stream = Plan(catalog, Preferences()).stream([entry.track for entry in state.mix.sources], state.mix.stage)
-    schedule, start = replay(stream, state.anchor, step, {}), state.anchor.position
-    numbers, _, indices = schedule.whole_step(schedule.advance(start, step - start.step)).reshape(3, -1)
-    ids = np.empty_like(indices)
-    for number in set(numbers.tolist()):
-        ids[numbers == number] = listed[number].view.ids(indices[numbers == number])
-    return [(listed[number], index) for number, index in zip(numbers.tolist(), ids.tolist(), strict=True)]
+    plan = Plan(catalog, Preferences(), keeps_places=state.stand_ins)
+    stream, start = plan.stream([entry.track for entry in state.mix.sources], state.mix.stage), state.anchor.position
+    for entry, source in zip(entries, sources, strict=False):
+        if source and entry.excluded and not source.excluded:
+            _without_the_list(entry, is_left_out=stream.plain.is_in_stored_order(start.epoch) and not state.stand_ins)
+    start, drawn = start._replace(offset=stream.own_position(start.epoch, start.offset)), []
+    for step in steps:
+        schedule = replay(stream, state.anchor, step, {})
+        numbers, _, indices = schedule.whole_step(schedule.advance(start, step - start.step)).reshape(3, -1)
+        for number in set(numbers.tolist()):
+            indices[numbers == number] = listed[number].view.ids(listed[number].rows_of(indices[numbers == number]))
+        drawn += [
+            (step, listed[number], index) for number, index in zip(numbers.tolist(), indices.tolist(), strict=True)
+        ]
+    return drawn
+
+
+def _without_the_list(entry: SavedSource, *, is_left_out: bool) -> None:
+    assert entry.excluded
+    cause = f"The run excluded {entry.excluded[0]:,} samples of {entry.label}, and a checkpoint does not keep which."
+    fix = "Give a function that returns the dataset with that same list, as FILE.py:FUNCTION."
+    if is_left_out:
+        raise HeadraceError(f"{cause} {fix}")
+    log.warning(f"{cause} Any of them is shown here in place of its stand-in. To see the stand-ins: {fix}")
 
 
 def _load(location: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
@@ -120,34 +147,49 @@ def _states_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
             yield from _states_in(each, f"{key}.{inner}", depth - 1)
 
 
-def _as_saved(reader: Reader, entry: SavedSource) -> StoredSource | None:
-    """The reader cut and viewed as this source was, if it holds the same data."""
-    parts = _FORM_PART.findall(entry.form)
-    source = None
-    with suppress(HeadraceError, ValueError):  # Another of the datasets may be the one that has tokens.
-        block_size = int(parts.pop(0)[1]) if parts and parts[0][0] == "blocks" else None
-        blocks = reader.as_blocks(block_size) if block_size else reader
-        whole = views.Whole([segment.count for segment in blocks.segments])
-        source = StoredSource(
-            reader=blocks, view=whole, block_size=block_size, columns=None, transforms=(), name=entry.name
-        )
-    if source is None or source.fingerprint(entry.segments) != entry.fingerprint:
+def _as_saved(given: StoredSource, entry: SavedSource) -> StoredSource | None:
+    """The source cut and viewed further, as this entry's was, if it holds the same data."""
+    parts, source = _FORM_PART.findall(entry.form.removeprefix(given.form)), given
+    if not entry.form.startswith(given.form) or any(name not in _KEPT_IN_A_STATE for name, _ in parts):
         return None
-    if reader.pin and entry.pin and (conflict := reader.pin.conflict_with(entry.pin)):
-        raise HeadraceError(f"{reader.url} is not what the run read: {conflict}.")
-    view, max_blocks = source.view, iter(entry.blocks_of_splits())
-    for operation, settings in parts:
-        view = _viewed(view, operation, settings, max_blocks, reader.url)
-    return replace(source, view=view)
+    if SavedSource.of(given, entry.track).excluded != entry.excluded:
+        source = curating.excluding(source, Table(np.zeros(0, np.int64)))
+    if parts and parts[0][0] == "blocks":
+        try:
+            source = source_of(source.reader, int(parts.pop(0)[1]))
+        except (HeadraceError, ValueError):  # Another of the datasets may be the one that has tokens.
+            return None
+    if source.fingerprint(entry.segments) != entry.fingerprint:
+        return None
+    if source.pin and entry.pin and (conflict := source.pin.conflict_with(entry.pin)):
+        raise HeadraceError(f"{source.reader.url} is not what the run read: {conflict}.")
+    max_blocks = iter(entry.blocks_of_splits()[len(source.view.splits) :])
+    for name, settings in parts:
+        fractions, _, seed = settings.partition(";")
+        if name == "subsample":
+            source = curating.viewed(source, views.subsample(source.view, Fraction(fractions)))
+        else:
+            source = curating.split(source, fractions.split(","), int(seed), next(max_blocks), -1)
+    return replace(source, name=entry.name)
 
 
-def _viewed(view: views.View, operation: str, settings: str, max_blocks: Iterator[int], url: str) -> views.View:
-    fractions, _, seed = settings.partition(";")
-    if operation == "subsample":
-        return views.subsample(view, Fraction(fractions))
-    if operation == "split":
-        return views.split(view, [Fraction(each) for each in fractions.split(",")], int(seed), next(max_blocks))[-1]
-    raise HeadraceError(
-        f"The run read a selection of {url}, and a checkpoint does not keep the indices. Build that dataset in Python, "
-        "and call loader.load_state_dict(checkpoint) and loader.batch_at(step)."
-    )
+def source_of(reader: Reader, block_size: int | None = None, columns: Columns = None) -> StoredSource:
+    """All of the reader's samples or blocks."""
+    reader = curating.blocks_in_place(reader, block_size, columns, boundaries=False) if block_size else reader
+    view = views.Whole([segment.count for segment in reader.segments])
+    return StoredSource(reader=reader, view=view, block_size=block_size, columns=None, transforms=())
+
+
+def sources_from(file: str, name: str) -> list[StoredSource]:
+    """Those of the dataset that a function of the user's returns."""
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        raise HeadraceError(f"There is no file {path}. Check the path.")
+    sys.path.insert(0, str(path.parent))  # As when it is run as a script.
+    function = runpy.run_path(str(path)).get(name)
+    if not callable(function):
+        raise HeadraceError(f"{path} has no function {brief(name)}. Name one that returns the training dataset.")
+    sources = catalog_of(function()).sources
+    if not all(isinstance(source, StoredSource) for source in sources):
+        raise HeadraceError(f"{name}() must return a StreamingDataset, or a mixture of them. For others, use batch_at.")
+    return cast(list[StoredSource], sources)

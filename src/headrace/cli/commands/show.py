@@ -1,11 +1,14 @@
 """Show samples by index, or the batch that a run saw at some step.
 
 Samples are shown as they are stored, before any transform. With --checkpoint, give only the locations of the run's
-datasets, in any order: the seed, block size, splits and weights are the checkpoint's.
+datasets, in any order: the seed, block size, splits and weights are the checkpoint's. For a run on another view, give
+FILE.py:FUNCTION, a function that returns the dataset.
 """
 
 import argparse
+import json
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +24,14 @@ from headrace.errors import HeadraceError, brief
 
 if TYPE_CHECKING:
     from headrace.cli.display.previews import Decode, Preview, Shown
+    from headrace.datasets.sources import StoredSource
     from headrace.formats.reader import Reader
 
 _INDICES = re.compile(r"(-?\d{1,18})|(\d{0,18}):(\d{0,18})")
+_FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _FIRST_FEW = "0:5"
-_MOST_SAMPLES = 100_000
+_MOST_SAMPLES, _MOST_SAVED_SAMPLES = 100_000, 10_000_000
+_MOST_DOCUMENTS_LISTED = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--full", action="store_true", help="do not shorten long values")
     add_sample_arguments(add)
     add = parser.add_argument_group("a step of a run").add_argument
-    add("--step", type=at_least(0), metavar="N", help="counted from 0, as trainer.global_step is in training_step")
+    add("--step", type=_steps, metavar="N", help="or a range, as in 10:20; counted as trainer.global_step is")
     add("--checkpoint", metavar="FILE", help="of a Trainer or Fabric, or a loader's saved state; a path or URL")
     add("--loader", type=at_least(0), metavar="N", help="which loader, if the checkpoint has several")
+    add("--save-indices", metavar="FILE", help="add the samples and documents to this JSON file, for exclude()")
     add_reading_arguments(parser)
+
+
+def _steps(text: str) -> range:
+    first, is_range, stop = text.partition(":")
+    start = at_least(0)(first)
+    return range(start, at_least(start + 1)(stop) if is_range else start + 1)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -50,16 +63,17 @@ def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
     decode = _decoder(arguments.tokenizer)
     title, samples = _by_index(arguments) if arguments.step is None else _by_step(arguments)
+    if arguments.save_indices and not (arguments.json or arguments.html):
+        return
     if arguments.json:
-        print_json({"step": arguments.step, "samples": [_as_json(each, decode) for each in samples]})
+        print_json(
+            {"step": arguments.step and arguments.step.start, "samples": [_as_json(each, decode) for each in samples]}
+        )
         return
     several = len({each.source for each in samples}) > 1
+    in_steps = len(arguments.step or ()) > 1
     cards = [
-        (
-            f"sample {each.index}{f' of {each.source}' if several else ''}",
-            previews(each.sample, decode, full=arguments.full),
-        )
-        for each in samples
+        (_heading(each, several, in_steps), previews(each.sample, decode, full=arguments.full)) for each in samples
     ]
     if arguments.html:
         Path(arguments.html).expanduser().write_text(page(title, cards), encoding="utf-8")
@@ -70,11 +84,21 @@ def run(arguments: argparse.Namespace) -> None:
         _print_sample(heading, fields)
 
 
+def _heading(shown: "Shown", several: bool, in_steps: bool) -> str:
+    heading = f"sample {shown.index}{f' of {shown.source}' if several else ''}"
+    if documents := shown.documents:
+        listed = ", ".join(map(str, documents[:_MOST_DOCUMENTS_LISTED]))
+        heading += f", from document{'s' * (len(documents) > 1)} {listed}"
+        heading += f" and {len(documents) - _MOST_DOCUMENTS_LISTED:,} more" * (len(documents) > _MOST_DOCUMENTS_LISTED)
+    return f"step {shown.step}, {heading}" if in_steps else heading
+
+
 def _check_flags(arguments: argparse.Namespace) -> None:
     if (arguments.step is None) != (arguments.checkpoint is None):
         raise HeadraceError("--step and --checkpoint go together. Give both, or neither to show samples by index.")
-    if arguments.step is None and arguments.loader is not None:
-        raise HeadraceError("--loader only applies to --checkpoint. Leave it out.")
+    if arguments.step is None and (arguments.loader is not None or arguments.save_indices):
+        flag = "--save-indices" if arguments.save_indices else "--loader"
+        raise HeadraceError(f"{flag} only applies to --checkpoint. Leave it out.")
     if arguments.step is not None and arguments.block_size:
         raise HeadraceError("The checkpoint has the block size. Leave out --block-size.")
     if arguments.json and arguments.html:
@@ -93,6 +117,8 @@ def _by_index(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
     from headrace.cli.display.previews import Shown
     from headrace.formats.opening import open_reader
 
+    if _FUNCTION.fullmatch(arguments.dataset):
+        raise HeadraceError("A function names a run's data, so it needs --step and --checkpoint. Or give a location.")
     reader = open_reader(arguments.dataset, read_options(arguments))
     columns = _columns(arguments.columns, [reader])
     if block_size := arguments.block_size or reader.packed_block_size:
@@ -101,27 +127,70 @@ def _by_index(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
     if (count := sum(map(len, ranges))) > _MOST_SAMPLES:
         raise HeadraceError(f"That is {count:,} samples, and the limit is {_MOST_SAMPLES:,}. Ask for fewer.")
     ids = [index for each in ranges for index in each]
-    samples = [Shown(reader.url, *pair) for pair in zip(ids, _read(reader, ids, columns), strict=True)]
+    pairs = zip(ids, _read(reader, ids, columns), strict=True)
+    samples = [Shown(reader.url, index, sample, _documents(reader, [index])) for index, sample in pairs]
     return f"{count:,} of the {counted(len(reader), 'block' if block_size else 'sample')} of {reader.url}", samples
 
 
 def _by_step(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
-    from headrace.cli.commands.checkpoints import draws_of_step, saved_state
+    from headrace.cli.commands.checkpoints import draws_of_steps, saved_state, source_of, sources_from
     from headrace.cli.display.previews import Shown
     from headrace.formats.opening import open_reader
 
-    options = read_options(arguments)
-    readers = [open_reader(location, options) for location in (arguments.dataset, *arguments.more)]
-    columns = _columns(arguments.columns, readers)
+    options, steps, given = read_options(arguments), arguments.step, []
+    for location in (arguments.dataset, *arguments.more):
+        match = _FUNCTION.fullmatch(location)
+        given += sources_from(*match.groups()) if match else [source_of(open_reader(location, options))]
+    columns = _columns(arguments.columns, [source.reader for source in given])
     state = saved_state(arguments.checkpoint, arguments.loader, options.storage_options)
-    draws = draws_of_step(state, readers, arguments.step)
-    samples = {}
-    for source in dict.fromkeys(source for source, _ in draws):
-        ids = [index for each, index in draws if each is source]
-        samples[source] = dict(zip(ids, _read(source.reader, ids, columns), strict=True))
-    shown = [Shown(source.name or source.reader.url, index, samples[source][index]) for source, index in draws]
+    only_saves = arguments.save_indices and not (arguments.json or arguments.html)
+    limit = _MOST_SAVED_SAMPLES if only_saves else _MOST_SAMPLES
+    if len(steps) > 1 and (count := len(steps) * state.anchor.pace.global_batch) > limit:
+        raise HeadraceError(f"That is {count:,} samples, and the limit is {limit:,}. Ask for fewer steps.")
+    draws = draws_of_steps(state, given, steps)
+    by_source: dict[StoredSource, list[int]] = {}
+    for _, source, index in draws:
+        by_source.setdefault(source, []).append(index)
+    if arguments.save_indices:
+        _save_indices(Path(arguments.save_indices).expanduser(), by_source, is_mixture=len(state.mix.sources) > 1)
+    if only_saves:
+        return "", []
+    samples = {
+        source: dict(zip(ids, _read(source.reader, ids, columns or source.columns), strict=True))
+        for source, ids in by_source.items()
+    }
+    shown = [
+        Shown(source.name or source.reader.url, index, samples[source][index], _documents(source.reader, [index]), step)
+        for step, source, index in draws
+    ]
     forms = "; ".join(f"{source.label} {source.form}".strip() for source in samples)
-    return f"Step {arguments.step}: {counted(len(shown), 'sample')} from {forms}", shown
+    which = f"Step {steps[0]}" if len(steps) == 1 else f"Steps {steps[0]} to {steps[-1]}"
+    return f"{which}: {counted(len(shown), 'sample')} from {forms}", shown
+
+
+def _documents(reader: "Reader", ids: list[int]) -> list[int] | None:
+    import numpy as np
+
+    return None if reader.document_count is None else list(reader.documents_in(np.unique(ids)).tolist())
+
+
+def _save_indices(path: Path, by_source: dict["StoredSource", list[int]], *, is_mixture: bool) -> None:
+    """The arguments of `exclude`, or in a mixture, those for each source. What the file has already stays."""
+    try:
+        saved = json.loads(path.read_bytes()) if path.exists() else {}
+        if saved and (set(saved) <= {"indices", "documents"}) == is_mixture:
+            raise ValueError("it is for a mixture" if not is_mixture else "it is not for a mixture")
+        for source, ids in by_source.items():
+            lists = saved.setdefault(source.name or source.reader.url, {}) if is_mixture else saved
+            for name, found in (("indices", ids), ("documents", _documents(source.reader, ids) or [])):
+                lists[name] = sorted({*lists.get(name, ()), *found})
+            counts = f"{counted(len(lists['indices']), 'sample')} and {counted(len(lists['documents']), 'document')}"
+            print(plain(f"{path} now lists {counts} of {source.label}."), file=sys.stderr)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise HeadraceError(f"{path} is not a list of this run's samples: {error}. Name another file.") from error
+    part = path.with_name(f".{path.name}.part")
+    part.write_text(json.dumps(saved) + "\n", encoding="utf-8")
+    part.replace(path)
 
 
 def _columns(names: list[str] | None, readers: list["Reader"]) -> tuple[str, ...] | None:
@@ -162,6 +231,7 @@ def _as_json(shown: "Shown", decode: "Decode | None") -> dict[str, Any]:
     from headrace.cli.display.previews import as_json, decoded, leaves
 
     entry = {"source": shown.source, "index": shown.index, "sample": as_json(shown.sample)}
+    entry |= {name: each for name, each in (("documents", shown.documents), ("step", shown.step)) if each is not None}
     if decode:
         texts = {name: decoded(name, value, decode) for name, value in leaves(shown.sample)}
         entry["decoded"] = {name: text for name, text in texts.items() if text is not None}

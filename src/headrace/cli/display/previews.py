@@ -27,6 +27,8 @@ class Shown:
     source: str
     index: int
     sample: Any
+    documents: list[int] | None = None
+    step: int | None = None
 
 
 @dataclass(frozen=True)

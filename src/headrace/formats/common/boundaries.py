@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from headrace.errors import HeadraceError
 from headrace.formats.reader import LateRows
 from headrace.order import Ints
+from headrace.storage.ranges import spread
 
 TOKENS_KEY = "input_ids"
 """The name that bare tokens get beside their marks."""
@@ -50,3 +51,10 @@ def with_marks(tokens: Any, marks: dict[str, Any]) -> dict[str, Any]:
     if clashes := sorted(fields.keys() & marks.keys()):
         raise HeadraceError(f"boundaries=True adds {clashes[0]!r}, which the data has too. Leave it out with columns=.")
     return fields | marks
+
+
+def blocks_between(starts: Ints, stops: Ints, block_size: int, blocks: int | Ints) -> Ints:
+    """Those of the first so many blocks that hold a token of these stretches."""
+    firsts = starts // block_size
+    owners, within = spread(np.maximum(np.minimum(-(-stops // block_size), blocks) - firsts, 0) * (starts < stops))
+    return np.unique(firsts[owners] + within)

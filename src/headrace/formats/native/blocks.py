@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.formats.common.boundaries import document_marks, with_marks
+from headrace.formats.common.boundaries import blocks_between, document_marks, with_marks
 from headrace.formats.native.bodies import ChunkBodies, cut_at_edges
 from headrace.formats.native.document_finder import DocumentFinder
 from headrace.formats.native.index import PADDING_BIT
@@ -13,7 +13,6 @@ from headrace.formats.native.tokens import TokenColumn, Tokens, as_sample, as_sa
 from headrace.formats.reader import Columns, LateRows, Reader, Segment, settled
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
-from headrace.storage.ranges import spread
 
 
 class BlockReader(Reader):
@@ -60,6 +59,24 @@ class BlockReader(Reader):
             self._bodies.expect_offsets(cut_at_edges(self._bodies.token_edges, starts, stops)[0])
         self._bodies.expect_tokens(starts, stops)
 
+    @property
+    def document_count(self) -> int:
+        return int(self._bodies.sample_edges[-1])
+
+    def documents_in(self, ids: Ints) -> Ints:
+        found = []
+        for chunk, start, count in zip(*(each.tolist() for each in self._pieces(ids)), strict=True):
+            offsets = self._bodies.offsets(chunk)
+            begins, ends = offsets[:-1] & ~PADDING_BIT, offsets[1:]
+            is_inside = (np.maximum(begins, start) < np.minimum(ends, start + count)) & (ends < PADDING_BIT)
+            found.append(self._bodies.sample_edges[chunk] + np.flatnonzero(is_inside))
+        return np.unique(np.concatenate(found))
+
+    def samples_with(self, documents: Ints) -> Ints:
+        chunks, *offsets = self._bodies.locate(documents)
+        starts, stops = (self._bodies.token_edges[chunks] + (each & ~PADDING_BIT) for each in offsets)
+        return blocks_between(starts, stops, self._block_size, len(self))
+
     def _pieces(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
         return cut_at_edges(self._bodies.token_edges, ids * self._block_size, (ids + 1) * self._block_size)
 
@@ -72,18 +89,5 @@ class BlockReader(Reader):
         return document_marks(len(ids), self._block_size, places, places[ends[inside] >= PADDING_BIT])
 
     def _read(self, ids: Ints, columns: Columns, hints: ReadHints) -> dict[TokenColumn, Tokens]:
-        chunks, starts, counts = self._pieces(ids)
-        groups = self._bodies.by_encoding(chunks)
-        arrays: dict[TokenColumn, Tokens] = {}
-        for encoding, places in groups:
-            assert encoding is not None
-            if len(groups) == 1:
-                arrays = encoding.widen(self._bodies.read(chunks, starts, counts, hints), columns)
-                break
-            # Chunks are narrowed one by one, so a batch can meet several widths.
-            pieces, within = spread(counts[places])
-            targets = (counts.cumsum() - counts)[places][pieces] + within
-            content = self._bodies.read(chunks[places], starts[places], counts[places], hints)
-            for column, tokens in encoding.widen(content, columns).items():
-                arrays.setdefault(column, np.empty(counts.sum(), column.dtype))[targets] = tokens
+        arrays = self._bodies.read_tokens(*self._pieces(ids), columns, hints)
         return {column: tokens.reshape(len(ids), self._block_size) for column, tokens in arrays.items()}

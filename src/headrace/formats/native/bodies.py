@@ -8,8 +8,8 @@ from headrace.errors import HeadraceError
 from headrace.formats.native.chunk import Chunk
 from headrace.formats.native.index import INDEX_NAME, ChunkTable
 from headrace.formats.native.records import RECORDS
-from headrace.formats.native.tokens import TokenEncoding
-from headrace.formats.reader import ReadOptions
+from headrace.formats.native.tokens import TokenColumn, TokenEncoding, Tokens
+from headrace.formats.reader import Columns, ReadOptions
 from headrace.order import Ints
 from headrace.storage.cache.cache import Cache, open_cache
 from headrace.storage.hints import NO_HINTS, ReadHints
@@ -18,6 +18,7 @@ from headrace.storage.store import Store
 from headrace.system.gather import Bytes
 
 _OFFSET_BYTES = 4
+_FEWEST_READ_AS_RUNS = 64
 
 
 class ChunkBodies:
@@ -48,9 +49,15 @@ class ChunkBodies:
         """Each sample's chunk, and the items at which it starts and stops."""
         chunks = self.sample_edges.searchsorted(ids, "right") - 1
         at = self._offsets_at[chunks] + _OFFSET_BYTES * (ids - self.sample_edges[chunks])
-        offsets = (
-            self._ranges.read(chunks, at, np.full(len(ids), 2 * _OFFSET_BYTES), hints).view("<u4").astype(np.int64)
-        )
+        if len(ids) > _FEWEST_READ_AS_RUNS and (ids[1:3] - ids[:2] == 1).any():
+            firsts = np.flatnonzero(np.append(True, (np.diff(ids) != 1) | (np.diff(chunks) != 0)))
+            counts = np.diff(firsts, append=len(ids))
+            content = self._ranges.read(chunks[firsts], at[firsts], _OFFSET_BYTES * (counts + 1), hints)
+            offsets, places = content.view("<u4").astype(np.int64), np.arange(len(ids))
+            places += np.arange(len(counts)).repeat(counts)
+            return chunks, offsets[places], offsets[places + 1]
+        content = self._ranges.read(chunks, at, np.full(len(ids), 2 * _OFFSET_BYTES), hints)
+        offsets = content.view("<u4").astype(np.int64)
         return chunks, offsets[0::2], offsets[1::2]
 
     def offsets(self, chunk: int) -> Ints:
@@ -66,6 +73,24 @@ class ChunkBodies:
     def read(self, chunks: Ints, starts: Ints, counts: Ints, hints: ReadHints = NO_HINTS) -> Bytes:
         item_bytes = self._item_bytes[chunks]
         return self._ranges.read(chunks, starts * item_bytes, counts * item_bytes, hints)
+
+    def read_tokens(
+        self, chunks: Ints, starts: Ints, counts: Ints, columns: Columns, hints: ReadHints
+    ) -> dict[TokenColumn, Tokens]:
+        """End to end, from chunks of documents that all have the same columns."""
+        groups = self.by_encoding(chunks)
+        arrays: dict[TokenColumn, Tokens] = {}
+        for encoding, places in groups:
+            assert encoding is not None
+            if len(groups) == 1:
+                return encoding.widen(self.read(chunks, starts, counts, hints), columns)
+            # Chunks are narrowed one by one, so a batch can meet several widths.
+            pieces, within = spread(counts[places])
+            targets = (counts.cumsum() - counts)[places][pieces] + within
+            content = self.read(chunks[places], starts[places], counts[places], hints)
+            for column, tokens in encoding.widen(content, columns).items():
+                arrays.setdefault(column, np.empty(counts.sum(), column.dtype))[targets] = tokens
+        return arrays
 
     def read_each(self, chunks: Ints, starts: Ints, sizes: Ints, hints: ReadHints) -> list[bytes]:
         """For chunks of records, as `fetch` is."""

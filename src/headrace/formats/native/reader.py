@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from headrace.errors import HeadraceError
 from headrace.formats.common.images import require_pillow
@@ -15,7 +16,7 @@ from headrace.formats.native.bodies import ChunkBodies
 from headrace.formats.native.index import INDEX_NAME, PADDING_BIT, Index
 from headrace.formats.native.large import read_large
 from headrace.formats.native.layouts import Layout, layout_hashes, parse_layout
-from headrace.formats.native.tokens import TokenEncoding, as_sample
+from headrace.formats.native.tokens import TokenEncoding, Tokens, as_sample
 from headrace.formats.reader import Columns, ListCell, Reader, ReadOptions, class_names_in
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
@@ -34,7 +35,8 @@ class NativeReader(Reader):
         self.packed_block_size = index.metadata.get("packed_block_size")
         self._bodies = ChunkBodies(store, index.chunks, options)
         self._layouts: dict[int, Layout] = {}
-        self.store = store
+        self.store, self.made_from = store, index.metadata.get("made_from")
+        self.version = xxhash.xxh3_128_hexdigest(index.chunks.rows["head_hash"].tobytes())
         self._list_columns = index.metadata.get("list_columns", ())
         self.classes, self.masks = index.metadata.get("classes"), _masks_of(index)
         # Of tables that were appended to each other, only some may have had nulls.
@@ -105,6 +107,21 @@ class NativeReader(Reader):
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
         self._bodies.expect_samples(starts, stops)
+
+    def lengths(self, ids: Ints, columns: Columns) -> Ints | None:
+        if None in self._bodies.encodings:
+            return None
+        _, starts, stops = self._locate(ids, NO_HINTS)
+        return stops - starts
+
+    def read_tokens(
+        self, ids: Ints, starts: Ints, counts: Ints, columns: Columns, hints: ReadHints
+    ) -> dict[str | None, Tokens] | None:
+        if len({each and each.columns for each in self._bodies.encodings}) > 1 or None in self._bodies.encodings:
+            return None
+        chunks, firsts, _ = self._locate(ids, hints)
+        arrays = self._bodies.read_tokens(chunks, firsts + starts, counts, columns, hints)
+        return {column.key: tokens for column, tokens in arrays.items()}
 
     def as_blocks(self, block_size: int, columns: Columns = None, *, boundaries: bool = False) -> Reader:
         if self.packed_block_size not in (None, block_size):

@@ -13,7 +13,7 @@ from headrace.formats.common.faults import MAX_UNPACKED_BYTES, checked_count, pa
 from headrace.formats.common.files import Derived, File, survey
 from headrace.formats.parquet.arrow import item_type, parse_schema, require_pyarrow, through_pyarrow
 from headrace.formats.parquet.forms import Cells, StructForm, list_lengths
-from headrace.formats.parquet.rows import PackedRows, cells_at, pack
+from headrace.formats.parquet.rows import PackedRows, cells_at, held_cells, pack
 from headrace.formats.parquet.table import FilePlan, Table
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams
@@ -23,6 +23,8 @@ from headrace.storage.ranges import RangeReader
 
 
 class ParquetReader(ForeignReader):
+    stores_by_column = True
+
     def __init__(self, url: str, files: Sequence[File]) -> None:
         self.table = table = Table(url, files)
         summaries = [plan.summary for plan in table.plans]
@@ -68,6 +70,24 @@ class ParquetReader(ForeignReader):
         form, cells = self._cells(schemas[0], groups, rows, columns, hints)
         return form.stack(cells)
 
+    def scan_stacked(self, ids: Ints, columns: Columns) -> Any | None:
+        groups, rows = self._locate(ids)
+        if groups[0] != groups[-1]:
+            return self.read_stacked(ids, columns)
+        form, cells = self._scanned(int(groups[0]), rows, columns)
+        return form.stack(cells)
+
+    def lengths(self, ids: Ints, columns: Columns) -> Ints | None:
+        groups, rows = self._locate(ids)
+        names = [name for name in self._token_columns() if columns is None or name in columns]
+        if groups[0] != groups[-1] or not names:
+            return None
+        file, plan, group = self._groups.find(int(groups[0]))
+        with through_pyarrow(file.url):
+            batches = plan.batches(file, group, names, as_rows=False)
+            lengths: Ints = np.hstack([[list_lengths(batch[name]) for name in names] for batch in batches])[:, rows]
+        return lengths[0] if (lengths == lengths[0]).all() else None
+
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
         self.prepare(columns)
         groups = pieces_of(self._edges, starts, stops)[0]
@@ -101,13 +121,21 @@ class ParquetReader(ForeignReader):
         form = self.forms(columns)[schema]
         return form, cells_at(self._prepared[columns][1], form, groups, rows, hints)
 
-    def _token_dtypes(self, columns: Columns) -> dict[str, np.dtype[Any]]:
+    def _scanned(self, group: int, rows: Ints, columns: Columns) -> tuple[StructForm, Cells]:
+        form = self.forms(columns)[self._schema_numbers[group]]
+        cells = held_cells(form, self._groups.packed(form, group), int(self._edges[group + 1] - self._edges[group]))
+        return form, cells if len(rows) == len(cells.records) else cells[rows]
+
+    def _token_columns(self) -> dict[str, np.dtype[Any]]:
         schemas, usable = list(map(parse_schema, self.table.schemas)), {}
         for name in self.fields or ():
             kind, *others = {item_type(each.field(name).type) if name in each.names else None for each in schemas}
             if kind is not None and not others and require_pyarrow().types.is_integer(kind):
                 usable[name] = np.dtype(str(kind))
-        if not usable:
+        return usable
+
+    def _token_dtypes(self, columns: Columns) -> dict[str, np.dtype[Any]]:
+        if not (usable := self._token_columns()):
             raise HeadraceError(
                 f"TokensLoader needs a column that holds lists of integers, and the columns of {self.url} are "
                 f"{brief(self.fields)}. Tokenize its text with `headrace optimize --tokenizer`."
@@ -136,26 +164,26 @@ class _RowGroups:
         return RangeReader(int(self.edges[-1]), open_group, self.table.files[0].cache)
 
     def open_rows(self, forms: Mapping[str, StructForm], number: int) -> PackedRows:
-        file, plan, group = self._find(number)
+        file, plan, group = self.find(number)
         form = forms[plan.schema]
+        return PackedRows(file, f"row group {group} {form} {plan.schema}", partial(self.packed, form, number))
 
-        def produce() -> bytes:
-            if plan.chunks(file, names := list(form.fields))[group]["decoded_bytes"].sum() > MAX_UNPACKED_BYTES:
-                raise too_large(f"A row group of {file.url}")
-            return pack(file.url, form, plan.summary.rows[group], plan.batches(file, group, names))
-
-        return PackedRows(file, f"row group {group} {form} {plan.schema}", produce)
+    def packed(self, form: StructForm, number: int) -> bytes:
+        file, plan, group = self.find(number)
+        if plan.chunks(file, names := list(form.fields))[group]["decoded_bytes"].sum() > MAX_UNPACKED_BYTES:
+            raise too_large(f"A row group of {file.url}")
+        return pack(file.url, form, plan.summary.rows[group], plan.batches(file, group, names))
 
     def open_tokens(self, dtypes: Mapping[str, np.dtype[Any]], counts: Ints, number: int) -> Derived:
         """| tokens of column 0 | tokens of column 1 | ... | i64 token at which each row starts |"""
-        file, plan, group = self._find(number)
+        file, plan, group = self.find(number)
         size = int(counts[number]) * sum(each.itemsize for each in dtypes.values()) + 8 * plan.summary.rows[group]
         if size > MAX_UNPACKED_BYTES:
             raise too_large(f"A row group of {file.url}")
         produce = partial(_read_tokens, file, plan, group, list(dtypes), int(counts[number]))
         return Derived(file, f"tokens of row group {group} {dtypes}", size, produce)
 
-    def _find(self, number: int) -> tuple[File, FilePlan, int]:
+    def find(self, number: int) -> tuple[File, FilePlan, int]:
         (file,), (group,) = locate(self.edges, np.array([number]))
         return self.table.files[file], self.table.plans[file], int(group)
 

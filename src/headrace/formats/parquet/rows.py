@@ -51,6 +51,11 @@ def cells_at(ranges: RangeReader[PackedRows], form: Form, blobs: Ints, rows: Int
     return Cells(records.copy().view(form.dtype), blobs, partial(ranges.read, hints=hints))
 
 
+def held_cells(form: Form, packed: bytes, rows: int) -> Cells:
+    records = np.frombuffer(packed, form.dtype, rows)
+    return Cells(records, np.zeros(rows, np.int64), partial(_read_held, HeldBytes(packed)))
+
+
 def pack_as_python(url: str, read_table: Callable[[], Any]) -> bytes:
     """For a table with a schema of its own, whose values are to come back as Python's."""
     with through_pyarrow(url):
@@ -81,11 +86,7 @@ class PackedBatch:
 
     def samples(self) -> list[Any]:
         """One that can't be decoded comes as a `BadFileError`."""
-        records, read = (
-            np.frombuffer(self.content, self.form.dtype, self.count),
-            partial(_read_held, HeldBytes(self.content)),
-        )
-        return _values(self.form, Cells(records, np.zeros(self.count, np.int64), read))
+        return _values(self.form, held_cells(self.form, self.content, self.count))
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError
-from headrace.formats.common.base import ForeignReader, distinct, edges_of, pieces_of
-from headrace.formats.common.boundaries import document_marks, with_marks
+from headrace.formats.common.base import ForeignReader, distinct, edges_of, locate, pieces_of
+from headrace.formats.common.boundaries import blocks_between, document_marks, with_marks
 from headrace.formats.common.tensors import to_tensor
 from headrace.formats.reader import Columns, LateRows, settled
 from headrace.order import Ints
@@ -113,6 +113,36 @@ class Blocks(ForeignReader):
 
     def contents(self, segments: int | None = None) -> str:
         return self._source.contents(segments)
+
+    @property
+    def document_count(self) -> int | None:
+        return int(self._streams.documents.counts.sum()) if self._streams.documents else None
+
+    def documents_in(self, ids: Ints) -> Ints:
+        documents = self._streams.documents
+        assert documents
+        streams, firsts, counts = self._pieces(*self._locate(ids), 1)
+        low = np.maximum(documents.first_from(streams, firsts + 1) - 1, 0)
+        owners, within = spread(documents.first_from(streams, firsts + counts) - low)
+        found = np.unique(edges_of(documents.counts)[streams[owners]] + low[owners] + within)
+        _, starts, stops = self._spans_of(found)
+        return found.compress(starts < stops)
+
+    def samples_with(self, documents: Ints) -> Ints:
+        streams, starts, stops = self._spans_of(documents)
+        edges = self._streams.segment_edges
+        segments = streams if edges is None else edges.searchsorted(streams, "right") - 1
+        shifts = self._token_edges[streams] - self._segment_starts[segments] + self._edges[segments] * self._block_size
+        return blocks_between(starts + shifts, stops + shifts, self._block_size, self._edges[segments + 1])
+
+    def _spans_of(self, found: Ints) -> tuple[Ints, Ints, Ints]:
+        """Each document's stream, and the tokens at which it starts and stops there."""
+        documents = self._streams.documents
+        assert documents
+        streams, numbers = locate(edges_of(documents.counts), found)
+        following = documents.starts_of(streams, np.minimum(numbers + 1, documents.counts[streams] - 1))
+        stops = np.where(numbers + 1 < documents.counts[streams], following, self._streams.counts[streams])
+        return streams, documents.starts_of(streams, numbers), stops
 
     def _pieces(self, segments: Ints, blocks: Ints, counts: Ints | int) -> tuple[Ints, Ints, Ints]:
         """Ranges of blocks, as pieces that lie in one stream each: the stream, the first token and the count."""

@@ -17,6 +17,7 @@ from headrace.errors import HeadraceError, brief, log
 from headrace.formats.common.base import ForeignReader, edges_of, pieces_of, probes_of
 from headrace.formats.common.faults import checked_count, damaged, parsing
 from headrace.formats.common.files import File, Stored, survey
+from headrace.formats.common.tensors import TENSOR_DTYPES
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Streams, one_dtype
 from headrace.order import Ints
@@ -62,8 +63,8 @@ class FlatReader(ForeignReader):
         self._row_items = math.prod(self._row)
         self._items = np.array([math.prod(each.shape) for each in arrays.values()], np.int64)
         self._starts = np.array([0 if each.by_column else each.start for each in arrays.values()], np.int64)
-        self._has_rows = bool(self._row) or self._dtype.kind not in "iu"
-        counts = [each.shape[0] if self._has_rows else 1 for each in arrays.values()]
+        self.has_samples = bool(self._row) or self._dtype.kind not in "iu"
+        counts = [each.shape[0] if self.has_samples else 1 for each in arrays.values()]
         digests = [f"{name} {self._dtype.str}" for name in arrays]
         sizes, contents = [file.size for file in files], [each.digest for each in arrays.values()]
         super().__init__(url, list(map(Segment, counts, sizes, digests, contents)), counts)
@@ -73,7 +74,7 @@ class FlatReader(ForeignReader):
         self._ranges = RangeReader(len(files), partial(_open_array, files, list(arrays.values())), files[0].cache)
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
-        if not self._has_rows:
+        if not self.has_samples:
             raise HeadraceError(
                 f"{self.url} holds tokens end to end, with no samples. Pass item_loader=TokensLoader(block_size)."
             )
@@ -84,6 +85,14 @@ class FlatReader(ForeignReader):
             return list(items.astype(self._dtype.newbyteorder("=")))
         edges, native = edges_of(sizes // self._dtype.itemsize).tolist(), self._dtype.newbyteorder("=")
         return [items[a:b].astype(native).reshape(-1, *self._row[1:]) for a, b in pairwise(edges)]
+
+    def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> Any | None:
+        if not self.has_samples or self._dtype.name not in TENSOR_DTYPES or (self._items % self._row_items).any():
+            return None
+        files, numbers = self._locate(ids)
+        size = self._row_items * self._dtype.itemsize
+        content = self._ranges.read(files, self._starts[files] + numbers * size, np.full(len(ids), size), hints)
+        return content.view(self._dtype).astype(self._dtype.newbyteorder("=")).reshape(len(ids), *self._row)
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
         files, firsts, counts = pieces_of(self._edges, starts, stops)
@@ -99,12 +108,12 @@ class FlatReader(ForeignReader):
         return Blocks(self, streams, block_size, boundaries=boundaries)
 
     def whole(self) -> Reader:
-        if self._has_rows:
+        if self.has_samples:
             return self
         pieces, counts = copy.copy(self), (-(-self._items // _PIECE_TOKENS)).tolist()
         segments = [replace(each, count=count) for each, count in zip(self.segments, counts, strict=True)]
         ForeignReader.__init__(pieces, self.url, segments, counts)
-        vars(pieces).update(_row=(_PIECE_TOKENS,), _row_items=_PIECE_TOKENS, _has_rows=True)
+        vars(pieces).update(_row=(_PIECE_TOKENS,), _row_items=_PIECE_TOKENS, has_samples=True)
         return pieces
 
     def _spans(self, files: Ints, firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:

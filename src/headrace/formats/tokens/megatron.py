@@ -66,6 +66,17 @@ class MegatronReader(ForeignReader):
         self._index.expect(pairs.repeat(2), at, sizes)
         self._look_ahead.expect(partial(self._token_spans, pairs, firsts, counts))
 
+    def lengths(self, ids: Ints, columns: Columns) -> Ints:
+        pairs, numbers = self._locate(ids)
+        return numbers_at(self._index, pairs, _HEAD.size + 4 * numbers, "<i4")[:, 0]
+
+    def read_tokens(
+        self, ids: Ints, starts: Ints, counts: Ints, columns: Columns, hints: ReadHints
+    ) -> dict[str | None, Any]:
+        (pairs, numbers), size = self._locate(ids), self._dtype.itemsize
+        content = self._tokens.read(pairs, self._starts(pairs, numbers, hints) + starts * size, counts * size, hints)
+        return {None: content.view(self._dtype).copy()}
+
     def as_blocks(self, block_size: int, columns: Columns = None, *, boundaries: bool = False) -> Reader:
         streams = Streams(
             ranges=self._tokens,

@@ -14,8 +14,8 @@ _BYTES_READ_AT_ONCE = 4 << 20
 
 def lookup_for(inputs: Any) -> Any | None:
     """Something with `len` and indexing that gives each of these inputs once, whatever the rank, if there is one."""
-    if hasattr(inputs, "_headrace_source"):
-        return _StoredSamples(inputs)
+    if hasattr(inputs, "_headrace_source") and inputs._headrace_source.curation is None:
+        return StoredSamples(inputs)
     if is_our_loader(inputs) or hasattr(inputs, "_headrace_catalog"):
         from headrace.loading.loader import StreamingDataLoader
         from headrace.loading.stored_order import BatchesInStoredOrder
@@ -42,21 +42,25 @@ def _only_sample(samples: list[Any]) -> Any:
     return samples[0]
 
 
-class _StoredSamples:
+class StoredSamples:
     """The samples of a `StreamingDataset`, read a batch at a time."""
 
     def __init__(self, dataset: Any) -> None:
         from headrace.datasets.base import catalog_of
 
-        self._source = catalog_of(dataset).sources[0]
+        self._source: Any = catalog_of(dataset).sources[0]
         self._ahead: dict[int, Any] = {}
+
+    @property
+    def identity(self) -> str:
+        return str(self._source.identity)
 
     def __len__(self) -> int:
         return int(self._source.count)
 
     def __getitem__(self, index: int) -> Any:
         if index not in self._ahead:
-            count = int(np.clip(_BYTES_READ_AT_ONCE // max(self._source.sample_bytes, 1), 1, _SAMPLES_READ_AT_ONCE))
+            count = int(np.clip(_BYTES_READ_AT_ONCE // max(self._source.read_bytes, 1), 1, _SAMPLES_READ_AT_ONCE))
             try:
                 self._read(range(index, min(index + count, len(self))))
             except HeadraceError:

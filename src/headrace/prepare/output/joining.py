@@ -85,6 +85,8 @@ def join_indexes(parts: Sequence[tuple[str, Index]]) -> Index:
         contents |= contents_of(index.chunks.encodings)
         features = metadata.get("features", {}) | index.metadata.get("features", {})
         metadata |= {**index.metadata, "features": features} if features else index.metadata
+    if len(parts) > 1:
+        metadata.pop("made_from", None)
     for key in ("skipped", "list_columns"):
         if listed := list(dict.fromkeys(name for index in indexes for name in index.metadata.get(key, ()))):
             metadata[key] = listed

@@ -5,7 +5,7 @@ own. So the blocks depend on the documents alone, and not on tasks, workers or r
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.datasets.tokens import TokensLoader
-from headrace.errors import HeadraceError, brief
+from headrace.datasets.tokens import TokensLoader, pads_for
 from headrace.formats.common.tensors import is_tensor
 from headrace.formats.native.chunk import Chunk, ChunkInfo
 from headrace.formats.native.tokens import TokenColumn, TokenEncoding, Tokens, as_sample
@@ -29,7 +28,6 @@ from headrace.storage.store import Store
 # Each window ends in about one block that is partly empty, and is held in memory.
 _WINDOW_BLOCKS = 4096
 _MAX_WINDOW_TOKENS = 1 << 26
-_IGNORED_LABEL = -100  # What torch's and Hugging Face's losses leave out.
 
 Document = dict[TokenColumn, Tokens]
 
@@ -43,29 +41,8 @@ def packing_stage(store: Store, documents: Written, packing: TokensLoader, optio
     return JobStage(name=f"pack{name}", label="pack", work=work, inputs=Inputs(range(windows)))
 
 
-def check_pad_values(packing: TokensLoader, columns: Sequence[TokenColumn]) -> None:
-    pads, keys = packing.pad_values, [column.key for column in columns]
-    if isinstance(pads, Mapping) and not set(keys) - {"labels"} <= set(pads) <= set(keys):
-        wanted = "a single number" if keys == [None] else f"a value for each of {brief(keys)}"
-        raise HeadraceError(f"pad_values has the keys {brief(list(pads))}, but these documents need {wanted}.")
-    for column in columns:
-        limits = np.iinfo(column.dtype)
-        if not limits.min <= _pad_value(packing, column) <= limits.max:
-            raise HeadraceError(
-                f"The pad value {_pad_value(packing, column)} does not fit the tokens ({column}). "
-                "Choose another, or give the tokens a wider dtype."
-            )
-
-
-def _pad_value(packing: TokensLoader, column: TokenColumn) -> int:
-    pads = packing.pad_values
-    given = pads.get(str(column.key)) if isinstance(pads, Mapping) else pads
-    return given if given is not None else _IGNORED_LABEL if column.key == "labels" else 0
-
-
-def needs_signed_labels(packing: TokensLoader) -> bool:
-    pads = packing.pad_values
-    return pads is None or (isinstance(pads, Mapping) and "labels" not in pads)
+def check_pad_values(packing: TokensLoader, columns: Iterable[TokenColumn]) -> dict[str | None, Tokens]:
+    return pads_for(packing, {column.key: column.dtype for column in columns})
 
 
 def with_signed_labels(document: Any) -> Any:
@@ -125,9 +102,10 @@ class _PackingWork(Work):
                 for start in range(0, length, size):
                     pieces.append({column: tokens[start : start + size] for column, tokens in document.items()})
         lengths = [_length(piece) for piece in pieces]
+        pads = check_pad_values(self.packing, pieces[0]) if pieces else {}
         for block in best_fit(lengths, size):
             room = size - sum(lengths[piece] for piece in block)
-            padding = {column: np.full(room, _pad_value(self.packing, column), column.dtype) for column in pieces[0]}
+            padding = {column: np.full(room, pads[column.key], column.dtype) for column in pieces[0]}
             output.writer.add_block([as_sample(pieces[piece]) for piece in block], as_sample(padding) if room else None)
 
     def _documents(self, window: int) -> Iterator[Document]:

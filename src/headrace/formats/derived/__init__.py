@@ -1,0 +1,1 @@
+"""Readers whose samples are made, as they are read, from those of other readers."""
