@@ -173,7 +173,7 @@ def noise(size: int, seed: int) -> Any:
 
 
 def served(folder: Path, count: int, size: int, stack: ExitStack) -> Meter:
-    optimize(partial(noise, size), range(count // 100), folder / "data", num_workers=0, verbose=False)
+    optimize(partial(noise, size), range(count // 100), folder / "data", num_workers=0)
     return Meter(Folder("http", "", "data", folder), stack)
 
 
@@ -238,7 +238,7 @@ def rare_source(folder: Path) -> None:
             wait_for_downloads()
             return given
 
-    optimize(partial(noise, 100), range(1000), folder / "common", num_workers=0, verbose=False)
+    optimize(partial(noise, 100), range(1000), folder / "common", num_workers=0)
     for size in (10_000, 30_000, 110_000):
         with ExitStack() as stack:
             meter = served(folder / str(size), 10**9 // size, size, stack)

@@ -1,6 +1,6 @@
 """What columns and views cost, on documents and on a Parquet table of so many samples.
 
-    python -m benchmarks.views [SAMPLES]
+    python -m benchmarks.views [SAMPLES [documents | small_dicts | tables | downloads ...]]
 
 Rates are rows a second of CPU time, shuffled, from the page cache, with no workers. Each is the median of three runs
 that take turns with the parent's. Downloads are counted by a proxy before a server on loopback, on 100 MB.
@@ -11,8 +11,8 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
-import tracemalloc
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -27,7 +27,7 @@ import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 
 from benchmarks.remote import Meter, bytes_under
-from benchmarks.scale import in_a_fork, served
+from benchmarks.scale import in_a_fork, own_megabytes, served
 from headrace import StreamingDataLoader, StreamingDataset, optimize
 from tests.samples import claim, write
 from tests.storage.datasets import wait_for_downloads
@@ -38,11 +38,15 @@ rng = np.random.default_rng(0)
 
 
 def made(label: str, make: Callable[[], Any]) -> Any:
-    tracemalloc.start()
+    def watch() -> None:
+        while not done.wait(0.01):
+            seen.append(own_megabytes())
+
+    done, seen = threading.Event(), [own_megabytes()]
+    threading.Thread(target=watch).start()
     began, result = time.perf_counter(), make()
-    seconds, peak = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    print(f"{label}: {seconds:.2f} s, {peak / 1e6:,.0f} MB at the peak", flush=True)
+    done.set()
+    print(f"{label}: {time.perf_counter() - began:.2f} s, {max(seen) - seen[0]:,.0f} MB more at the peak", flush=True)
     return result
 
 
@@ -133,7 +137,8 @@ def tables(folder: Path, count: int) -> None:
         os.link(folder / "0.parquet", folder / f"{number}.parquet")
     made("A Parquet column", lambda: StreamingDataset(folder).column("x3"))
     np.save(folder / "series.npy", series)
-    for name, same in (("0.parquet", fields), ("series.npy", series)):
+    write(folder / "native", ({"x": row} for row in series[:200_000]))
+    for name, same in (("0.parquet", fields), ("series.npy", series), ("native", {"x": series})):
         in_memory = DataLoader(InMemory(same, len(series)), 64, shuffle=True), 64
         beside(
             f"Windows of {name}, against RAM", loaded(StreamingDataset(folder / name).windows(WINDOW), 64), in_memory
@@ -157,13 +162,15 @@ def downloads(folder: Path, _: int) -> None:
         print(f"A join downloads {meter.take() / bytes_under(folder / 'data'):.3f} times the stored bytes of both")
 
 
-def main(count: int = 10**7) -> None:
+def main(count: int, *names: str) -> None:
     logging.disable(logging.WARNING)
     for part in (documents, small_dicts, tables, downloads):
+        if names and part.__name__ not in names:
+            continue
         with tempfile.TemporaryDirectory(prefix="headrace-benchmark-") as temporary:
             os.environ["XDG_CACHE_HOME"] = f"{temporary}/cache"
             in_a_fork(partial(part, Path(temporary, "files"), count))
 
 
 if __name__ == "__main__":
-    main(*(int(float(each)) for each in sys.argv[1:]))
+    main(int(float(sys.argv[1])) if sys.argv[1:] else 10**7, *sys.argv[2:])

@@ -82,8 +82,10 @@ class Curation:
     def _rows_at(self, points: Ints) -> Ints:
         if self.edges is None:
             return points
-        order, rows = points.argsort(), np.empty_like(points)  # In order, a search stays in the processor's cache.
-        rows[order] = self.edges.values.searchsorted(points[order], "right") - 1
+        # One search at a time would wait for memory at each step. Side by side, the waits overlap.
+        rows, edges = np.zeros_like(points), self.edges.values
+        for bit in reversed(range(self.count.bit_length())):
+            rows += (edges.take(rows + (1 << bit), mode="clip") <= points) << bit
         return rows
 
     def _copies(self, places: Ints) -> Ints:

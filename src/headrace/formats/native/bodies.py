@@ -47,15 +47,10 @@ class ChunkBodies:
 
     def locate(self, ids: Ints, hints: ReadHints = NO_HINTS) -> tuple[Ints, Ints, Ints]:
         """Each sample's chunk, and the items at which it starts and stops."""
+        if len(ids) > _FEWEST_READ_AS_RUNS and (ids[1:3] - ids[:2] == 1).any():
+            return self._locate_runs(ids, hints)
         chunks = self.sample_edges.searchsorted(ids, "right") - 1
         at = self._offsets_at[chunks] + _OFFSET_BYTES * (ids - self.sample_edges[chunks])
-        if len(ids) > _FEWEST_READ_AS_RUNS and (ids[1:3] - ids[:2] == 1).any():
-            firsts = np.flatnonzero(np.append(True, (np.diff(ids) != 1) | (np.diff(chunks) != 0)))
-            counts = np.diff(firsts, append=len(ids))
-            content = self._ranges.read(chunks[firsts], at[firsts], _OFFSET_BYTES * (counts + 1), hints)
-            offsets, places = content.view("<u4").astype(np.int64), np.arange(len(ids))
-            places += np.arange(len(counts)).repeat(counts)
-            return chunks, offsets[places], offsets[places + 1]
         content = self._ranges.read(chunks, at, np.full(len(ids), 2 * _OFFSET_BYTES), hints)
         offsets = content.view("<u4").astype(np.int64)
         return chunks, offsets[0::2], offsets[1::2]
@@ -118,6 +113,14 @@ class ChunkBodies:
         chunks, starts, counts = cut_at_edges(self.token_edges, starts, stops)
         item_bytes = self._item_bytes[chunks]
         self._ranges.expect(chunks, starts * item_bytes, counts * item_bytes)
+
+    def _locate_runs(self, ids: Ints, hints: ReadHints) -> tuple[Ints, Ints, Ints]:
+        lasts = np.append(np.flatnonzero(ids[1:] != ids[:-1] + 1), len(ids) - 1)
+        chunks, firsts, counts = cut_at_edges(self.sample_edges, ids[np.append(0, lasts[:-1] + 1)], ids[lasts] + 1)
+        at = self._offsets_at[chunks] + _OFFSET_BYTES * firsts
+        both = np.tile(chunks, 2), np.append(at, at + _OFFSET_BYTES), np.tile(_OFFSET_BYTES * counts, 2)
+        offsets = self._ranges.read(*both, hints).view("<u4").astype(np.int64)
+        return chunks.repeat(counts), offsets[: len(ids)], offsets[len(ids) :]
 
     def _sample_counts(self, chunks: Ints) -> Ints:
         return self.sample_edges[chunks + 1] - self.sample_edges[chunks]

@@ -30,6 +30,7 @@ PartsApart = dict[int, list[bytes]]
 
 _SHORT_RECORD_BYTES = 1024
 _FEWEST_DECODED_BY_COLUMN = 8
+_FEWEST_READ_BY_STRIDE = 256
 _NUMBER_CODES = {"bool": "?", "int": "q", "float": "d"}
 _PART_DECODERS: dict[str, Callable[[memoryview | bytes], Any]] = {
     "str": lambda part: str(part, "utf-8", "surrogatepass"),
@@ -159,6 +160,10 @@ def describe(shape: Shape) -> str:
 def _rows_at(buffer: Bytes, starts: Ints, size: int) -> NDArray[np.void]:
     """A copy of the `size` bytes at each start, made by one lookup in a view that has an item at every byte."""
     every_byte: NDArray[np.void] = np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
+    if len(starts) > _FEWEST_READ_BY_STRIDE and (stride := int(starts[1] - starts[0])) > 0:
+        last = int(starts[0]) + stride * (len(starts) - 1)
+        if starts[-1] == last and (starts[1:] - starts[:-1] == stride).all():
+            return every_byte[starts[0] : last + 1 : stride].copy()
     return every_byte[starts]
 
 
