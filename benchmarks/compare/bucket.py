@@ -3,14 +3,11 @@
 import json
 import os
 import subprocess
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
-import urllib3
 from botocore.config import Config
 
 from tests.servers import running
@@ -42,21 +39,6 @@ class Bucket:
         for file in filter(Path.is_file, folder.rglob("*")):
             self._client.put_object(Bucket=NAME, Key=f"{prefix}/{file.relative_to(folder)}", Body=file.read_bytes())
         return f"s3://{NAME}/{prefix}"
-
-    def seconds_to_get(self, prefix: str) -> float:
-        """Plain parallel GETs of whole objects, which are thrown away."""
-        keys = [each["Key"] for each in self._client.list_objects_v2(Bucket=NAME, Prefix=f"{prefix}/")["Contents"]]
-        pool, began = urllib3.PoolManager(maxsize=4, ca_certs=self._certificate), time.perf_counter()
-
-        def get(key: str) -> None:
-            response = pool.request("GET", f"{self._endpoint}/{NAME}/{key}", preload_content=False)
-            assert response.status == 200
-            for _ in response.stream(1 << 20):
-                pass
-
-        with ThreadPoolExecutor(4) as threads:
-            list(threads.map(get, keys))
-        return time.perf_counter() - began
 
 
 @contextmanager

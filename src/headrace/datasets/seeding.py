@@ -23,6 +23,12 @@ from headrace.order.integers import Words, hash_each, hash_key
 _CALLS_ALWAYS_WATCHED = 8
 NOTHING_RESTORED = nullcontext()
 
+# Not torch.manual_seed: it is a hundred times slower, and reseeds the accelerators too.
+_seed_torch, _seed_numpy = torch.default_generator.manual_seed, np.random.seed
+# random.seed does the same, after checks of the seed's type.
+_PYTHONS_GENERATOR: Any = random.seed.__self__  # type: ignore[attr-defined]
+_seed_python = super(random.Random, _PYTHONS_GENERATOR).seed
+
 Seeds = Sequence[int]
 """One seed each for torch, NumPy and `random`, and then one for each generator that the code owns."""
 
@@ -50,10 +56,10 @@ class Generators:
         return seeds
 
     def seed(self, seeds: Seeds) -> None:
-        # Not torch.manual_seed: it is a hundred times slower, and reseeds the accelerators too.
-        torch.default_generator.manual_seed(seeds[0])
-        np.random.seed(seeds[1])
-        random.seed(seeds[2])
+        _seed_torch(seeds[0])
+        _seed_numpy(seeds[1])
+        _seed_python(seeds[2])
+        _PYTHONS_GENERATOR.gauss_next = None
         if self._owned:
             for generator, seed in zip(self._owned, seeds[3:], strict=True):
                 seed_generator(generator, seed)

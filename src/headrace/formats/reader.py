@@ -140,7 +140,7 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
-        """The samples, each owning its memory.
+        """The samples, each owning its memory unless `hints` say otherwise.
 
         A fault of storage or of checksums is a `HeadraceError`. Any other exception means that a sample's bytes are
         as they were written, but can't be decoded.

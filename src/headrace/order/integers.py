@@ -12,6 +12,8 @@ _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9
 SECOND_MULTIPLIER = 0x94D049BB133111EB
+# NumPy would convert a scalar anew in each operation, which takes longer than hashing a small batch.
+_AS_ARRAYS = [np.array(each, np.uint64) for each in (GOLDEN, 30, FIRST_MULTIPLIER, 27, SECOND_MULTIPLIER, 31)]
 
 
 def hash_key(*words: int) -> int:
@@ -28,11 +30,13 @@ def hash_key(*words: int) -> int:
 def hash_each(key: int | Words, words: int | Ints) -> Words:
     """`hash_key(..., word)` for every word, where `key` is `hash_key(...)`. One of the two must be an array."""
     keys: Words = np.asarray(words).astype(np.uint64) ^ np.asarray(key, np.uint64)
-    keys += np.uint64(GOLDEN)
-    for bits, multiplier in ((30, FIRST_MULTIPLIER), (27, SECOND_MULTIPLIER)):
-        keys ^= keys >> np.uint64(bits)
-        keys *= np.uint64(multiplier)
-    keys ^= keys >> np.uint64(31)
+    golden, first_shift, first, second_shift, second, last_shift = _AS_ARRAYS
+    keys += golden
+    keys ^= keys >> first_shift
+    keys *= first
+    keys ^= keys >> second_shift
+    keys *= second
+    keys ^= keys >> last_shift
     return keys
 
 

@@ -15,6 +15,8 @@ class ReadHints(NamedTuple):
     a missing frame, since guessing at the ranges would cut its large requests into many small ones."""
     may_guess: bool = True
     """False where what lies around a sample may be another node's, or may not be wanted for a long time."""
+    is_collated: bool = False
+    """Whether the samples are stacked at once, so that they may be views of one array."""
 
     def around(self, size: int) -> "ReadHints":
         return self._replace(read_around=size if self.may_guess else 0)

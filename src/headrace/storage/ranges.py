@@ -95,7 +95,7 @@ class RangeReader(Generic[AnyBlob]):
     def fetch(self, blobs: Ints, starts: Ints, sizes: Ints, hints: ReadHints = NO_HINTS) -> None:
         """Download these ranges now, so that reading them in several parts takes no more requests."""
         with self._lock:
-            if not all(blob.in_place for blob in self.blobs(np.unique(blobs))):
+            if not all(blob.in_place for blob in self.blobs(blobs)):
                 self._bring(self._cut(blobs, starts, sizes), hints, in_memory=False)
 
     def expect(self, blobs: Ints, starts: Ints, sizes: Ints, follow: Follow | None = None) -> None:

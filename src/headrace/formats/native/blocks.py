@@ -42,7 +42,7 @@ class BlockReader(Reader):
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
         arrays = self._read(ids, columns, hints)
-        blocks = as_samples(arrays)
+        blocks = as_samples(arrays, as_views=hints.is_collated)
         if not self._boundaries:
             return blocks
         kind = next(iter(arrays)).kind

@@ -91,11 +91,11 @@ def as_sample(arrays: dict[TokenColumn, Tokens], *, stacked: bool = False) -> An
     return values.get(None, values)
 
 
-def as_samples(arrays: dict[TokenColumn, Tokens]) -> list[Any]:
-    """`as_sample` of each row. Each has memory of its own."""
+def as_samples(arrays: dict[TokenColumn, Tokens], *, as_views: bool = False) -> list[Any]:
+    """`as_sample` of each row. Unless they are views, each has memory of its own."""
     fields = {}
     for column, rows in arrays.items():
-        copies = list(map(np.ndarray.copy, rows))
+        copies = list(rows if as_views else map(np.ndarray.copy, rows))
         fields[column.key] = [to_tensor(each, column.dtype) for each in copies] if column.kind == "tensor" else copies
     if None in fields:
         return fields[None]

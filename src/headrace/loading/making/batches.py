@@ -120,7 +120,7 @@ class BatchMaker:
                 # A worker's slot gives each batch memory of its own.
                 batches = batches_from_stack(stack, rows, self._field(draws), copies=len(rows) > 1 and not allocate)
             else:
-                stored = self._samples.read(draws, request.hints)
+                stored = self._samples.read(draws, request.hints._replace(is_collated=self._collate_fn is None))
                 batches = (
                     self._batch(draws[:, each], stored and stored[each], label, request.hints, allocate)
                     for each, label in zip(rows, request.labels, strict=True)
