@@ -300,6 +300,8 @@ def test_from_a_spike_to_a_run_without_its_documents(headrace):
     ] == [5, 6, 9]
     torch.save(resumed[-3][1], "run.pt")
     assert samples_of(at_step(headrace, 5, "data.py:train")) == resumed[2][0].tolist()
+    assert "That excludes 12 of its" in saved.err
+    assert "--arguments" in at_step(headrace, 5, "data.py:train", "--arguments", '{"other": 1}').error
     assert "from document" in headrace("show", "documents", "--block-size", 8).out
 
 

@@ -250,6 +250,34 @@ def test_joins_by_text_keys_data_frames_and_bare_tokens(rows, documents):
     assert_same(documents.join({"weight": np.ones(40)})[3], {"input_ids": TOKENS[3], "weight": np.float64(1)})
 
 
+def test_nulls_keep_their_masks_in_a_join_and_are_refused_as_keys(tmp_path):
+    def table(name, values):
+        rows = [{"id": number, "n": each} for number, each in enumerate(values)]
+        return StreamingDataset(writers.parquet(tmp_path / f"{name}.parquet", rows))
+
+    main = table("main", [5, None, 7])
+    frame = pd.DataFrame({"id": [0.0, 1.0, 2.0], "n": pd.array([None, 2**53 + 1, 8], "Int64")})
+    for side in (table("side", [None, 2**53 + 1, 8]), frame):
+        joined = main.join(side, on="id")
+        batch = next(iter(StreamingDataLoader(joined, 3)))
+        assert batch["n_mask"].tolist() == joined.column("n_mask").tolist() == [False, True, True]
+        assert (batch["id"].dtype, joined[1]) == (torch.int64, {"id": 1, "n": 2**53 + 1, "n_mask": True})
+    assert main.join({"n": [1, 2, 3]})[1] == {"id": 1, "n": 2}
+    times = pd.date_range("2026-01-01", periods=3, tz="Etc/GMT-1")
+    row = main.join(pd.DataFrame({"at": times, "text": [None, "a", "b"]}))[0]
+    assert (row["at"], row["text"]) == (np.datetime64("2025-12-31T23:00"), None)
+    for use in (lambda: main.join({"n": [0, 5, 7]}, on="n"), lambda: main.resample(balance="n")):
+        with pytest.raises(HeadraceError, match="null or NaN for 1 samples"):
+            use()
+
+
+def test_stand_ins_keep_the_classes_balanced(rows):
+    excluded = range(180, 198)
+    for view in (rows.exclude(excluded).resample(balance="label"), rows.resample(balance="label").exclude(excluded)):
+        rare = [each for each in ids_of(StreamingDataLoader(view, 20)) if each >= 180]
+        assert (len(rare) in (99, 100, 101), set(rare)) == (True, {198, 199})
+
+
 def test_balance_gives_each_class_half_and_other_copies_in_each_pass(rows):
     balanced = rows.resample(balance="label")
     loader = StreamingDataLoader(balanced, 20)
@@ -309,6 +337,9 @@ def test_stratified_and_grouped_splits(rows):
         [144, 16],
         [36, 4],
     )
+    small = train_test_split(rows, [0.98, 0.01, 0.01], stratify="label")
+    assert [np.bincount(each.column("label"))[1] for each in small] == [18, 1, 1]
+    assert sorted(np.concatenate([each.column("id") for each in small])) == list(range(200))
     groups = rows.column("id") // 10
     parts = train_test_split(rows, [0.9, 0.1], groups=groups, stratify="label")
     assert not set(parts[0].column("id") // 10) & set(parts[1].column("id") // 10)
@@ -360,6 +391,9 @@ MISTAKES = {
     "lengths \\[1, 200\\]": lambda rows, _: rows.join({"a": [1], "b": range(200)}),
     "takes a location, a dataset or": lambda rows, _: rows.join(np.arange(200)),
     "lacks 199 values of 'id', such as 1": lambda rows, _: rows.join({"id": [0]}, on="id"),
+    "Pass on='id'": lambda rows, _: rows.join(pd.DataFrame({"id": range(200), "score": 0}).iloc[::-1]),
+    "reset_index": lambda rows, _: rows.join(pd.DataFrame({"id": range(200), "score": 0}).set_index("id"), on="id"),
+    "groups are interleaved": lambda rows, _: rows.windows(4, groups=np.minimum(np.arange(200), 190) % 3),
     "has the 'label' 0 twice": lambda rows, _: rows.join({"label": [0, 0, 1]}, on="label"),
     "can't be compared": lambda rows, _: rows.join({"id": list(map(str, range(200)))}, on="id"),
     "needs fields": lambda rows, tokens: rows.select(range(40)).join(tokens),
@@ -367,7 +401,7 @@ MISTAKES = {
     "Blocks can't be joined": lambda _, tokens: tokens.blocks(8).join({"a": [1]}),
     "one value for each of the 200": lambda rows, _: rows.resample([1, 2]),
     "that of sample 0 is -1": lambda rows, _: rows.resample(np.arange(-1, 199)),
-    "that of sample 0 is nan": lambda rows, _: rows.resample(np.full(200, np.nan)),
+    "null or NaN for 200": lambda rows, _: rows.resample(np.full(200, np.nan)),
     "All the weights are zero": lambda rows, _: rows.resample(np.zeros(200)),
     "must be numbers": lambda rows, _: rows.resample("text"),
     "needs weights, or a key": lambda rows, _: rows.resample(),

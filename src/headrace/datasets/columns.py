@@ -65,12 +65,31 @@ def column_of(source: StoredSource, key: Key) -> Array:
 
 
 def values_for(source: StoredSource, argument: str, given: Any) -> Array:
-    """One for each sample, from a key or from an array."""
-    values = column_of(source, given) if isinstance(given, str) or callable(given) else as_array(argument, given)
+    """One for each sample, from a key or from an array. A null would pass for a value, so it is refused."""
+    is_key = isinstance(given, str) or callable(given)
+    if not is_key and (
+        not hasattr(given, "__len__") or (isinstance(given, list | tuple) and len(given) != source.count)
+    ):
+        raise HeadraceError(
+            f"{argument} needs a field's name, a function of the sample, or one value for each of the {source.count:,} "
+            f"samples of {source.label}, but is {brief(given)}."
+        )
+    values = column_of(source, given) if is_key else as_array(argument, given)
     if values.shape != (source.count,):
+        fix = "Give a function that picks one." if is_key else "Make it from this view, as with dataset.column()."
         raise HeadraceError(
             f"{argument} needs one value for each of the {source.count:,} samples of {source.label}, but has the shape "
-            f"{values.shape}. Make it from this view, as with dataset.column()."
+            f"{values.shape}. {fix}"
+        )
+    is_null = values != values if values.dtype.kind in "fcmMO" else np.zeros(0, bool)
+    if values.dtype.hasobject:
+        is_null |= np.array([each is None for each in values])
+    if isinstance(given, str) and f"{given}_mask" in source.rows.read(np.zeros(1, np.int64), (given,))[0]:
+        is_null = ~column_of(source, f"{given}_mask").astype(bool)
+    if len(nulls := np.flatnonzero(is_null)):
+        raise HeadraceError(
+            f"{argument} is null or NaN for {len(nulls):,} samples of {source.label}, such as row {nulls[0]}. Leave "
+            "them out with select(), or give an array that has a value for them."
         )
     return values
 
@@ -118,6 +137,10 @@ def _end_to_end(parts: list[Array]) -> Array:
     if len({(each.dtype.kind in "biuf" or each.dtype.kind, each.shape[1:]) for each in parts}) > 1:
         parts = [np.fromiter(each if each.ndim > 1 else each.tolist(), object, len(each)) for each in parts]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class _NoValueError(Exception):
+    pass
 
 
 class _Scan:
@@ -188,6 +211,8 @@ class _Scan:
         for number, sample in zip(ids.tolist(), samples, strict=True):
             try:
                 values.append(_value(self._key, sample))
+            except _NoValueError as error:
+                raise HeadraceError(f"Sample {number} of {reader.url} has no {_name(self._key)!r}: {error}.") from None
             except Exception as error:
                 raise blamed(error, f"Sample {number} of {reader.url} has no {brief(_name(self._key))}") from error
         return _as_column(values)
@@ -200,13 +225,13 @@ def _name(key: Key) -> str:
 def _value(key: Key, sample: Any) -> Any:
     if isinstance(key, str):
         if not isinstance(sample, Mapping):
-            raise TypeError(f"it is a {type(sample).__name__}, and has no fields: give a function of the sample")
+            raise _NoValueError(f"it is a {type(sample).__name__}, and has no fields. Give a function of the sample")
         return sample[key]
     if key is len and isinstance(sample, Mapping):
         try:
             return length_of(sample)
         except ValueError as error:
-            raise ValueError(f"{error}: choose its tokens with columns=, or give a function of the sample") from None
+            raise _NoValueError(f"{error}. Choose its tokens with columns=, or give a function of the sample") from None
     return key(sample)
 
 

@@ -38,10 +38,11 @@ def split(source: StoredSource, fractions: list[str], seed: int, max_block: int,
     return viewed(source, views.split(source.view, list(map(Fraction, fractions)), seed, max_block)[part])
 
 
-def resampled(source: StoredSource, edges: Table) -> StoredSource:
+def resampled(source: StoredSource, edges: Table, classes: Table | None) -> StoredSource:
     # Copies lie side by side, and whoever used torch's WeightedRandomSampler never had to ask for a shuffle.
     preferences = source.preferences.over(Preferences(shuffle=True))
-    return _curated(replace(source, preferences=preferences, resampling=f"resample({digest_of(edges.values)})"), edges)
+    form = f"resample({digest_of(edges.values)})"
+    return _curated(replace(source, preferences=preferences, resampling=form, classes=classes), edges)
 
 
 def excluding(source: StoredSource, indices: Table) -> StoredSource:
@@ -50,13 +51,13 @@ def excluding(source: StoredSource, indices: Table) -> StoredSource:
     return _curated(replace(source, excluded=indices if len(indices) else None), edges)
 
 
-def joined(source: StoredSource, side: Any, matches: Table | None, is_bare: bool) -> StoredSource:
+def joined(source: StoredSource, side: Any, matches: Table | None, on: str | None, is_bare: bool) -> StoredSource:
     """`side` is a dataset, or tables by name."""
     main = Rows(source.reader, views.Whole([each.count for each in source.segments]), source.columns)
     rows = side_source(side).rows
     version = rows.reader.version_of(rows.columns)
     version = version and f"{version} {rows.columns} {side_source(side).form} {matches and digest_of(matches.values)}"
-    reader = Joined(main, rows, matches, is_bare=is_bare, version=version)
+    reader = Joined(main, rows, matches, key=on, is_bare=is_bare, version=version)
     reader.prepare(None)
     return replace(source, reader=reader, columns=None)
 
@@ -141,4 +142,6 @@ def _curated(source: StoredSource, edges: Table | None) -> StoredSource:
     curation = Curation(source.count, edges, rows) if edges or rows else None
     if curation and not curation.has_rows_left:
         raise HeadraceError(f"Every sample of this view of {source.label} is excluded. Leave at least one.")
+    if curation and rows and source.classes:
+        curation = curation.within(source.classes.values)
     return replace(source, curation=curation)

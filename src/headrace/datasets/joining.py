@@ -1,20 +1,22 @@
 """Checks that two datasets belong together, and finds each sample's row in the other."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 
-from headrace.datasets.columns import as_array, column_of
+from headrace.datasets.columns import as_array, column_of, values_for
 from headrace.datasets.sources import StoredSource
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common.tensors import is_tensor
+from headrace.formats.derived.joined import Arrays
 from headrace.order import Ints
 from headrace.storage.cache.tables import shared
-from headrace.system.tables import Table
+from headrace.system.tables import Array, Table
 
+_ROWS_TO_JUDGE_BY = 64
 _BY_KEY = "or join by a field that both have, with on=."
 
 
@@ -26,7 +28,7 @@ def options_for(location: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tables_of(source: StoredSource, arrays: Any) -> dict[str, Table]:
-    fields = {name: as_array(f"The field {brief(name)}", each) for name, each in arrays.items()}
+    fields = dict(field for name, each in arrays.items() for field in _as_fields(name, each))
     if not fields or not all(isinstance(name, str) for name in fields):
         raise HeadraceError(f"join() needs arrays by name, but got the names {brief(list(fields))}.")
     if len(lengths := {len(each) for each in fields.values()}) > 1 or 0 in lengths:
@@ -39,6 +41,21 @@ def tables_of(source: StoredSource, arrays: Any) -> dict[str, Table]:
                 f"The field {brief(name)} has the dtype {each.dtype}. Give each part a name of its own."
             )
     return {name: shared(source.reader.cache, each) for name, each in fields.items()}
+
+
+def _as_fields(name: str, given: Any) -> Iterator[tuple[str, Array]]:
+    """A pandas column gets the forms that it would have from a Parquet file."""
+    if hasattr(given, "isna"):
+        is_null, dtype = np.asarray(given.isna()), given.dtype
+        if getattr(dtype, "tz", None):
+            given = given.dt.tz_convert(None)
+        elif hasattr(dtype, "numpy_dtype") and dtype.kind in "biuf":
+            given = given.to_numpy(dtype.numpy_dtype, na_value=np.nan if dtype.kind == "f" else 0)
+            if dtype.kind != "f" and is_null.any():
+                yield f"{name}_mask", ~is_null
+        elif dtype.kind == "O" and is_null.any():
+            given = np.where(is_null, np.array(None), given.to_numpy(object))
+    yield name, as_array(f"The field {brief(name)}", given)
 
 
 def holds_bare_tokens(source: StoredSource, side: StoredSource) -> bool:
@@ -85,7 +102,7 @@ def _check_same_rows(source: StoredSource, side: StoredSource) -> None:
     if side.count != source.count:
         raise HeadraceError(
             f"{side.label} has {side.count:,} rows, and this view of {source.label} has {source.count:,}. Join at the "
-            f"view that it was made from, and select or split afterwards, {_BY_KEY}"
+            f"view that it was made from. Make it before any exclude(), and select or split afterwards, {_BY_KEY}"
         )
     made_from = side.reader.made_from
     expected = [source.identity, source.reader.made_from and f"{source.reader.made_from} {source.form}".strip()]
@@ -94,25 +111,44 @@ def _check_same_rows(source: StoredSource, side: StoredSource) -> None:
             f"{side.label} was made from other data than this view of {source.label}, so their rows would not match. "
             f"Make it again with optimize(fn, dataset, ...), {_BY_KEY}"
         )
+    if side.reader.stores_by_column and (key := _shuffled_key(source, side)):
+        raise HeadraceError(
+            f"{side.label} has the values of {brief(key)} in another order than {source.label}, so their rows would "
+            f"not match. Pass on={brief(key)}, or leave that field out."
+        )
+
+
+def _shuffled_key(source: StoredSource, side: StoredSource) -> str | None:
+    """A field of both that looks like an id, judged by some of the rows."""
+    rows = np.unique(np.linspace(0, source.count - 1, _ROWS_TO_JUDGE_BY).astype(np.int64))
+    for name in side.columns or side.reader.fields or ():
+        if source.reader.fields is None or name not in source.reader.fields:
+            continue
+        own = [each.get(name) if type(each) is dict else None for each in source.rows.read(rows, (name,))]
+        if all(isinstance(each, int | str | np.integer) for each in own) and len(set(own)) == len(own):
+            theirs = column_of(side, name)
+            if theirs.dtype.kind in "iuU" and theirs[rows].tolist() != own and np.isin(own, theirs).all():
+                return name
+    return None
 
 
 def _by_key(source: StoredSource, side: StoredSource, on: str) -> Ints:
     if not isinstance(on, str):
         raise HeadraceError(f"on must be the name of a field, but is {brief(on)}.")
-    keys, known = column_of(source, on), column_of(side, on)
+    if side.reader.lacks(on) and isinstance(side.reader, Arrays):
+        raise HeadraceError(f"The table has no column {brief(on)}. If that is its index, call reset_index() first.")
+    keys, known = (values_for(each, f"The key {brief(on)}", on) for each in (source, side))
     kinds = {keys.dtype.kind, known.dtype.kind}
     if len(kinds) > 1 and (kinds != {"i", "u"} or np.uint64 in (keys.dtype, known.dtype)):
         keys, known = keys.astype(object), known.astype(object)  # NumPy would compare them as floats or as texts.
     try:
-        if keys.ndim > 1 or known.ndim > 1:
-            raise TypeError
         order = known.argsort(kind="stable")
         known = known[order]
         places = np.minimum(known.searchsorted(keys), len(known) - 1)
     except (TypeError, ValueError):
         raise HeadraceError(
             f"{brief(on)} can't be compared: it is like {brief(keys[:1].tolist()[0])} in {source.label} and like "
-            f"{brief(known[:1].tolist()[0])} in {side.label}. Use numbers in both, or texts, with no nulls."
+            f"{brief(known[:1].tolist()[0])} in {side.label}. Give it one type in both."
         ) from None
     if len(twice := known[1:][known[1:] == known[:-1]]):
         raise HeadraceError(

@@ -213,6 +213,8 @@ class StoredSource(Source):
     cut: str = ""
     """For windows, and for blocks of a view: the form of what they are cut from, and how."""
     resampling: str = ""
+    classes: Table | None = None
+    """The number of each row's class, if those are balanced."""
 
     @property
     def label(self) -> str:

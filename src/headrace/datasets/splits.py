@@ -85,9 +85,8 @@ def train_test_split(
             rows = _by_group(source, classes_for(source, "groups", groups), classes, fractions, seed)
         elif classes:
             order = classes.numbers.argsort(kind="stable")
-            rows = [
-                order[each.all_ids()] for each in views.split(views.Whole(classes.counts), fractions, seed, max_block)
-            ]
+            by_class = views.split(views.Whole(classes.counts), fractions, seed, max_block, at_least_one=True)
+            rows = [order[each.all_ids()] for each in by_class]
         largest, cache = fractions.index(max(fractions)), source.reader.cache
         parts = [
             dataset._headrace_view("selected", indices=shared(cache, np.sort(each)), held_out=part != largest)

@@ -113,7 +113,10 @@ class StreamingDataset(Viewable):
             raise HeadraceError(f"The dataset at {reader.url} has no samples. Write it again, with some.")
         item_loader = item_loader or TokensLoader()
         if item_loader.packing and not reader.packed_block_size:
-            raise HeadraceError(f"{reader.url} is not packed. Packing happens in optimize(): give it this item_loader.")
+            raise HeadraceError(
+                f"{reader.url} is not packed. Open it without item_loader and call blocks(..., packing=), or give this "
+                "item_loader to optimize()."
+            )
         if block_size := item_loader.block_size or reader.packed_block_size:
             reader = blocks_in_place(reader, block_size, chosen, boundaries=item_loader.boundaries)
         elif item_loader.boundaries:

@@ -16,7 +16,7 @@ from headrace.datasets.base import CatalogDataset
 from headrace.datasets.columns import Key, as_array, classes_for, column_of, values_for
 from headrace.datasets.sources import StoredSource
 from headrace.datasets.tokens import TokensLoader
-from headrace.errors import HeadraceError, brief
+from headrace.errors import HeadraceError, brief, log
 from headrace.order import Ints
 from headrace.order.curation import weight_edges
 from headrace.storage.cache.cache import Cache
@@ -58,7 +58,8 @@ class Viewable(CatalogDataset):
         if not len(ascending):
             raise HeadraceError(f"select() was given none of the samples of {source.label}. Select at least one.")
         if len(twice := ascending[1:][ascending[1:] == ascending[:-1]]):
-            raise HeadraceError(f"select() was given the index {twice[0]} twice. To repeat samples, use resample().")
+            fix = "A mask must be boolean." if ascending[-1] <= 1 else "To repeat samples, use resample()."
+            raise HeadraceError(f"select() was given the index {twice[0]} twice. {fix}")
         is_scattered = ascending[-1] - ascending[0] >= len(ascending) or len(ascending) == 1 < ascending[0]
         if is_scattered and ascending[-1] < self._headrace_shared.given_out_of_order:
             raise HeadraceError(
@@ -91,7 +92,8 @@ class Viewable(CatalogDataset):
             other = joining.tables_of(source, other)
         side = curating.side_source(other)
         is_bare = joining.holds_bare_tokens(source, side)
-        return self._headrace_view("joined", side=other, matches=joining.matches_of(source, side, on), is_bare=is_bare)
+        matches = joining.matches_of(source, side, on)
+        return self._headrace_view("joined", side=other, matches=matches, on=on, is_bare=is_bare)
 
     def resample(self: Viewed, weights: Any = None, *, balance: Any = None) -> Viewed:
         """A view of the same length, in which samples come by their weights, as in `dataset.resample(balance="label")`.
@@ -108,12 +110,14 @@ class Viewable(CatalogDataset):
         if weights is None and balance is None:
             raise HeadraceError('resample() needs weights, or a key to balance, as in balance="label".')
         shares = np.ones(source.count) if weights is None else _checked_weights(values_for(source, "weights", weights))
+        cache, numbers = source.reader.cache, None
         if balance is not None:
             classes = classes_for(source, "balance", balance)
             shares = shares / shares.max()
             totals = np.bincount(classes.numbers, shares)
             shares /= np.where(totals > 0, totals, 1)[classes.numbers]
-        return self._headrace_view("resampled", edges=shared(source.reader.cache, weight_edges(shares)))
+            numbers = shared(cache, classes.numbers.astype(np.min_scalar_type(len(totals))))
+        return self._headrace_view("resampled", edges=shared(cache, weight_edges(shares)), classes=numbers)
 
     def exclude(self: Viewed, indices: Iterable[int] = (), *, documents: Iterable[int] = ()) -> Viewed:
         """A view that never gives these samples, as in `dataset.exclude([17, 4051])`. The list may grow at a resume.
@@ -147,6 +151,7 @@ class Viewable(CatalogDataset):
         length, stride = whole_number("length", length, most=_LONGEST_WINDOW), whole_number("stride", stride)
         values = np.zeros(0) if groups is None else values_for(source, "groups", groups)
         edges = np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [source.count]])
+        _check_series(source, values, edges, length)
         return self._headrace_view(
             "in_windows", length=length, stride=stride, groups=shared(source.reader.cache, edges)
         )
@@ -237,7 +242,8 @@ def _from_plain(value: Any, cache: Cache | None) -> Any:
 def _checked_indices(call: str, indices: Any, count: int | None, where: str) -> Ints:
     """In ascending order."""
     if not isinstance(indices, Iterable) or isinstance(indices, str | bytes | Mapping):
-        raise HeadraceError(f"{call} takes a list of indices or a boolean mask, but got {brief(indices)}.")
+        fix = "dataset.select(dataset.column(key) > 0)" if call == "select()" else "exclude(**json.load(file))"
+        raise HeadraceError(f"{call} takes a list of indices or a boolean mask, as in {fix}, but got {brief(indices)}.")
     given = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
     if not given.size:
         return np.zeros(0, np.int64)
@@ -255,6 +261,18 @@ def _checked_indices(call: str, indices: Any, count: int | None, where: str) -> 
         wrong = ascending[0] if ascending[0] < 0 else ascending[-1]
         raise SampleIndexError(f"There is no sample {wrong} for {call} in {where}: the count is {count:,}.")
     return ascending.astype(np.int64, copy=False)
+
+
+def _check_series(source: StoredSource, groups: Array, edges: Ints, length: int) -> None:
+    sizes = np.diff(edges)
+    if len(sizes) == 1 or not (unused := int(sizes[sizes < length].sum())):
+        return
+    cause = f"{unused:,} of the {source.count:,} rows of {source.label} are in no window"
+    if 2 * unused > source.count and len(set(groups[edges[:-1]].tolist())) < len(sizes):
+        raise HeadraceError(
+            f"{cause}, because the groups are interleaved. Write the rows sorted by group, then by time."
+        )
+    log.info(f"{cause}, because their groups are shorter than {length:,}.")
 
 
 def _checked_weights(weights: Array) -> Array:

@@ -13,6 +13,7 @@ A sample that may come more than once in a pass has the index `row + count * cop
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,14 +37,22 @@ def weight_edges(weights: NDArray[np.float64]) -> Ints:
     return sums.astype(np.int64)
 
 
+class Peers(NamedTuple):
+    """For each excluded row, the stretch of `rows` that may stand in for it."""
+
+    rows: Ints
+    starts: Ints
+    counts: Ints
+
+
 class Curation:
-    def __init__(self, count: int, edges: Table | None, excluded: Table | None) -> None:
+    def __init__(self, count: int, edges: Table | None, excluded: Table | None, peers: Peers | None = None) -> None:
         """`edges` are from `weight_edges`, and `excluded` has ascending rows."""
-        self.count, self.edges, self._excluded = count, edges, excluded
+        self.count, self.edges, self._excluded, self.peers = count, edges, excluded, peers
         self._unit = 1 if edges is None else int(edges.values[-1]) // count
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Curation, (self.count, self.edges, self._excluded)
+        return Curation, (self.count, self.edges, self._excluded, self.peers)
 
     @property
     def excluded(self) -> Ints:
@@ -58,6 +67,21 @@ class Curation:
         """How many a pass has. With weights, on average."""
         return round(self._excluded_length / self._unit)
 
+    def within(self, kinds: NDArray[Any]) -> "Curation":
+        """The same, with stand-ins of the excluded row's own kind, where one is left. `kinds` has each row's."""
+        is_usable = np.ones(self.count, bool) if self.edges is None else np.diff(self.edges.values) > 0
+        is_usable[self.excluded] = False
+        (usable,) = is_usable.nonzero()
+        usable = usable[kinds[usable].argsort(kind="stable")]
+        ordered, own = kinds[usable].astype(np.int64) * self.count + usable, kinds[self.excluded].astype(np.int64)
+        low, middle, high = (ordered.searchsorted(own * self.count + each) for each in (0, self.excluded, self.count))
+        _, gaps, sizes = np.unique(middle, return_inverse=True, return_counts=True)
+        reach = sizes[gaps] + _STAND_IN_REACH
+        low, high = np.maximum(low, middle - reach), np.minimum(high, middle + reach)
+        depth = np.bincount(low, minlength=len(usable) + 1) - np.bincount(high, minlength=len(usable) + 1)
+        (near,) = depth.cumsum().nonzero()
+        return Curation(self.count, self.edges, self._excluded, Peers(usable[near], near.searchsorted(low), high - low))
+
     def rows(self, places: Ints, keys: Words) -> Ints:
         """Before any exclusion. `keys` has a key for the pass of each place, or one for all."""
         return self._rows_at(self._points(places, keys))
@@ -65,10 +89,16 @@ class Curation:
     def indices(self, places: Ints, keys: Words) -> Ints:
         points = self._points(places, keys)
         moved = self._move_off_excluded(points, keys)
-        if self.edges is not None:
-            return self._rows_at(points) + self._copies(places)
-        points[moved] += self._copies(places[moved])
-        return points
+        rows = self._rows_at(points)
+        if self.peers and len(moved):
+            keys = keys[moved] if len(keys) > 1 else keys
+            which = self.excluded.searchsorted(self.rows(places[moved], keys))
+            starts, counts = self.peers.starts[which], self.peers.counts[which]
+            chosen = starts + (hash_each(~keys, places[moved]) >> np.uint64(1)).view(np.int64) % np.maximum(counts, 1)
+            rows[moved[counts > 0]] = self.peers.rows[chosen[counts > 0]]
+        copied = moved if self.edges is None else slice(None)
+        rows[copied] += self._copies(places[copied])
+        return rows
 
     def places_of(self, rows: Ints) -> Ints:
         """About where these rows begin to come."""

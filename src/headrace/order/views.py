@@ -224,12 +224,17 @@ class _Repeated(_Derived):
         return [int(turn) for turn in turns.ravel()]
 
 
-def split(parent: View, fractions: Sequence[Fraction], seed: int, max_block: int = SPLIT_BLOCK) -> list[View]:
-    """Disjoint views that hold these fractions of every segment."""
+def split(
+    parent: View, fractions: Sequence[Fraction], seed: int, max_block: int = SPLIT_BLOCK, *, at_least_one: bool = False
+) -> list[View]:
+    """Disjoint views that hold these fractions of every segment. With `at_least_one`, none but a 0 lacks a segment."""
     views: list[View] = []
     rest, low = parent, Fraction(0)
     for number, fraction in enumerate(fractions):
         taken = _share(parent.counts, low + fraction) - _share(parent.counts, low)
+        if at_least_one and fraction:
+            taken = _share(parent.counts, low + fraction) - (parent.counts - rest.counts)
+            taken = np.clip(taken, 1, rest.counts - sum(map(bool, fractions[number + 1 :])))
         key, low = hash_key(seed, number), low + fraction
         part = _Cut(rest, taken, key, "", max_block)
         part.description = f"{parent.description} split({','.join(map(str, fractions[: number + 1]))};{seed})".strip()

@@ -1,5 +1,6 @@
 """Rebuilds a run's order from its checkpoint and the locations of its data."""
 
+import inspect
 import io
 import json
 import pickle
@@ -105,7 +106,7 @@ def draws_of_steps(state: State, given: Sequence[StoredSource], steps: range) ->
 def _without_the_list(entry: SavedSource, *, is_left_out: bool) -> None:
     assert entry.excluded
     cause = f"The run excluded {entry.excluded[0]:,} samples of {entry.label}, and a checkpoint does not keep which."
-    fix = "Give a function that returns the dataset with that same list, as FILE.py:FUNCTION."
+    fix = "Give a function that returns the dataset with that same list, as FILE.py:FUNCTION and --arguments."
     if is_left_out:
         raise HeadraceError(f"{cause} {fix}")
     log.warning(f"{cause} Any of them is shown here in place of its stand-in. To see the stand-ins: {fix}")
@@ -180,7 +181,7 @@ def source_of(reader: Reader, block_size: int | None = None, columns: Columns = 
     return StoredSource(reader=reader, view=view, block_size=block_size, columns=None, transforms=())
 
 
-def sources_from(file: str, name: str) -> list[StoredSource]:
+def sources_from(file: str, name: str, arguments: Mapping[str, Any]) -> list[StoredSource]:
     """Those of the dataset that a function of the user's returns."""
     path = Path(file).expanduser().absolute()
     if not path.is_file():
@@ -189,7 +190,11 @@ def sources_from(file: str, name: str) -> list[StoredSource]:
     function = runpy.run_path(str(path)).get(name)
     if not callable(function):
         raise HeadraceError(f"{path} has no function {brief(name)}. Name one that returns the training dataset.")
-    sources = catalog_of(function()).sources
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError as error:
+        raise HeadraceError(f"{name}() can't be called: {error}. Give its arguments as --arguments JSON.") from None
+    sources = catalog_of(function(**arguments)).sources
     if not all(isinstance(source, StoredSource) for source in sources):
         raise HeadraceError(f"{name}() must return a StreamingDataset, or a mixture of them. For others, use batch_at.")
     return cast(list[StoredSource], sources)

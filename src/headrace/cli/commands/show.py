@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,8 +47,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", type=_steps, metavar="N", help="or a range, as in 10:20; counted as trainer.global_step is")
     add("--checkpoint", metavar="FILE", help="of a Trainer or Fabric, or a loader's saved state; a path or URL")
     add("--loader", type=at_least(0), metavar="N", help="which loader, if the checkpoint has several")
+    add("--arguments", type=_json_object, default={}, metavar="JSON", help="for a FILE.py:FUNCTION, by name")
     add("--save-indices", metavar="FILE", help="add the samples and documents to this JSON file, for exclude()")
     add_reading_arguments(parser)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError('must be a JSON object, such as {"excluded": "bad.json"}')
 
 
 def _steps(text: str) -> range:
@@ -140,7 +149,12 @@ def _by_step(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
     options, steps, given = read_options(arguments), arguments.step, []
     for location in (arguments.dataset, *arguments.more):
         match = _FUNCTION.fullmatch(location)
-        given += sources_from(*match.groups()) if match else [source_of(open_reader(location, options))]
+        if location.endswith(".py"):
+            raise HeadraceError(f"Name the function that returns the dataset too, as in {location}:FUNCTION.")
+        if match:
+            given += sources_from(match[1], match[2], arguments.arguments)
+        else:
+            given.append(source_of(open_reader(location, options)))
     columns = _columns(arguments.columns, [source.reader for source in given])
     state = saved_state(arguments.checkpoint, arguments.loader, options.storage_options)
     only_saves = arguments.save_indices and not (arguments.json or arguments.html)
@@ -176,6 +190,8 @@ def _documents(reader: "Reader", ids: list[int]) -> list[int] | None:
 
 def _save_indices(path: Path, by_source: dict["StoredSource", list[int]], *, is_mixture: bool) -> None:
     """The arguments of `exclude`, or in a mixture, those for each source. What the file has already stays."""
+    import numpy as np
+
     try:
         saved = json.loads(path.read_bytes()) if path.exists() else {}
         if saved and (set(saved) <= {"indices", "documents"}) == is_mixture:
@@ -185,7 +201,12 @@ def _save_indices(path: Path, by_source: dict["StoredSource", list[int]], *, is_
             for name, found in (("indices", ids), ("documents", _documents(source.reader, ids) or [])):
                 lists[name] = sorted({*lists.get(name, ()), *found})
             counts = f"{counted(len(lists['indices']), 'sample')} and {counted(len(lists['documents']), 'document')}"
-            print(plain(f"{path} now lists {counts} of {source.label}."), file=sys.stderr)
+            documents = np.array(lists["documents"], np.int64)
+            if len(documents) and documents[-1] >= (source.reader.document_count or 0):
+                raise ValueError("it lists documents that this data lacks")
+            touched = source.reader.samples_with(documents).tolist() if len(documents) else []
+            cost = f"That excludes {len({*lists['indices'], *touched}):,} of its {source.stored_count:,} samples."
+            print(plain(f"{path} now lists {counts} of {source.label}. {cost}"), file=sys.stderr)
     except (ValueError, TypeError, AttributeError) as error:
         raise HeadraceError(f"{path} is not a list of this run's samples: {error}. Name another file.") from error
     part = path.with_name(f".{path.name}.part")

@@ -18,9 +18,12 @@ from headrace.system.tables import Table
 class Arrays(Reader):
     """Fields that are given as arrays."""
 
+    stores_by_column = True
+
     def __init__(self, tables: Mapping[str, Table]) -> None:
-        self.url, self._tables = "the arrays", tables
+        self.url, self._tables = "the table", tables
         self.fields = {name: [str(table.values.dtype)] for name, table in tables.items()}
+        self.masks = {f"{name}_mask": name for name in tables if f"{name}_mask" in tables}
         self.segments = [Segment(max(map(len, tables.values())), sum(t.values.nbytes for t in tables.values()), "")]
 
     def read(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> list[Any]:
@@ -31,12 +34,16 @@ class Arrays(Reader):
         return as_dicts(list(stack), fields, len(ids))
 
     def read_stacked(self, ids: Ints, columns: Columns = None, hints: ReadHints = NO_HINTS) -> dict[str, Any]:
-        fields = {name: self._tables[name].values.take(ids, axis=0) for name in columns or self._tables}
+        names = columns or tuple(self._tables)
+        names += tuple(mask for mask, name in self.masks.items() if name in names)
+        fields = {name: self._tables[name].values.take(ids, axis=0) for name in names}
         return {name: Unstacked(each.tolist()) if each.dtype.kind in "OSU" else each for name, each in fields.items()}
 
 
 class Joined(DerivedReader):
-    def __init__(self, main: Rows, side: Rows, matches: Table | None, *, is_bare: bool, version: str | None) -> None:
+    def __init__(
+        self, main: Rows, side: Rows, matches: Table | None, *, key: str | None, is_bare: bool, version: str | None
+    ) -> None:
         """`main` has all of its reader's samples, and `matches` the row of `side` for each, if not its own number.
 
         A sample that has none holds `~row` of the next sample's.
@@ -47,11 +54,17 @@ class Joined(DerivedReader):
         self.made_from, self.stores_by_column = main.reader.made_from, main.reader.stores_by_column
         self.wants_hints |= side.reader.wants_hints
         self.read_bytes = main.read_bytes + side.read_bytes
-        self._added = frozenset(side.columns or side.reader.fields or side.first())
-        self._stale = [mask for mask, name in self.masks.items() if name in self._added and mask not in self._added]
+        names = {*(side.columns or side.reader.fields or side.first())}
+        self._key_fields = [] if key is None else [key, f"{key}_mask"]
+        names -= {*self._key_fields}
+        masks = {mask: name for mask, name in side.reader.masks.items() if name in names}
+        self._added = frozenset(names | masks.keys())
+        self._stale = [mask for mask, name in self.masks.items() if name in names]
+        self.masks = {mask: name for mask, name in self.masks.items() if name not in names} | masks
         if self.fields is not None or is_bare:
             own = {TOKENS_KEY: ()} if is_bare else self.fields or {}
-            self.fields = {**own, **{name: (side.reader.fields or {}).get(name, ()) for name in sorted(self._added)}}
+            kept = {name: types for name, types in own.items() if name not in self._stale}
+            self.fields = kept | {name: (side.reader.fields or {}).get(name, ()) for name in sorted(names)}
         self._is_in_order = matches is None or _ascends(matches.values)
 
     def class_names(self) -> dict[str, list[Any]]:
@@ -132,10 +145,11 @@ class Joined(DerivedReader):
         own = {TOKENS_KEY: own} if self._is_bare and type(own) is not dict else own
         if type(own) is not dict or type(added) is not dict:
             raise TypeError("only dicts can be joined")
-        merged = own | added
-        for mask in self._stale if added else ():
-            merged.pop(mask, None)
-        return merged
+        if self._key_fields:
+            added = {name: each for name, each in added.items() if name not in self._key_fields}
+        if self._stale:
+            own = {name: each for name, each in own.items() if name not in self._stale}
+        return own | added
 
 
 def _ascends(matches: Ints) -> bool:
