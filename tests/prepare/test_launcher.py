@@ -59,6 +59,23 @@ def test_two_scripts_share_the_work_and_append_once(tmp_path):
     assert sorted(os.listdir(tmp_path / "files")) == sorted(map(str, range(100)))
 
 
+def test_a_job_begins_while_another_rank_tidies_up_the_last(out, notes, monkeypatch):
+    def mkdir_and_lose_it(folder, *arguments, mkdir=Path.mkdir, **options):
+        mkdir(folder, *arguments, **options)
+        if folder.name == ".headrace-journal" and notes.first_time("removal"):
+            folder.rmdir()
+
+    def job(rank):
+        if rank == 0:
+            monkeypatch.setattr(Path, "mkdir", mkdir_and_lose_it)
+        optimize(int, range(20), out, executor="launcher", num_workers=0)
+
+    monkeypatch.setattr(launcher, "ARRIVAL_SECONDS", 20)
+    assert launch(job, notes, late=1) == [None, None]
+    assert read_all(out) == list(range(20))
+    assert not notes.first_time("removal")
+
+
 @pytest.mark.parametrize("late", [0, 2])
 def test_a_late_rank_and_packing_change_nothing(tmp_path, out, notes, late):
     def job(_, folder=out, executor="launcher"):

@@ -127,7 +127,7 @@ def _shuffled_key(source: StoredSource, side: StoredSource) -> str | None:
         own = [each.get(name) if type(each) is dict else None for each in source.rows.read(rows, (name,))]
         if all(isinstance(each, int | str | np.integer) for each in own) and len(set(own)) == len(own):
             theirs = column_of(side, name)
-            if theirs.dtype.kind in "iuU" and theirs[rows].tolist() != own and np.isin(own, theirs).all():
+            if theirs.dtype.kind in "iuU" and theirs[rows].tolist() != own and np.isin(np.array(own), theirs).all():
                 return name
     return None
 

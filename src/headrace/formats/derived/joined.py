@@ -149,7 +149,7 @@ class Joined(DerivedReader):
             added = {name: each for name, each in added.items() if name not in self._key_fields}
         if self._stale:
             own = {name: each for name, each in own.items() if name not in self._stale}
-        return own | added
+        return {**own, **added}
 
 
 def _ascends(matches: Ints) -> bool:

@@ -8,12 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from headrace.errors import HeadraceError
 from headrace.storage.store import FileInfo, MissingFileError, Store
 from headrace.storage.stores.direct import write_directly
 
 _LOCK_TIMEOUT_SECONDS = 60
+_ATTEMPTS_TO_CREATE = 100
 
 
 class LocalStore(Store):
@@ -84,9 +86,8 @@ class LocalStore(Store):
         staged = self.root / f"{name}.{secrets.token_hex(8)}.tmp"
         content = memoryview(data).cast("B")
         with explained("write", self.root / name):
-            staged.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with open(staged, "xb") as file:
+                with _created(staged) as file:
                     # Network file systems do their own caching, and may be slow without it.
                     written = write_directly(file.fileno(), content) if self.fast_path(name) else 0
                     file.write(content[written:])
@@ -94,7 +95,8 @@ class LocalStore(Store):
                     os.fsync(file.fileno())
                 yield staged
             finally:
-                staged.unlink(missing_ok=True)
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    staged.unlink()
 
 
 @contextmanager
@@ -108,6 +110,16 @@ def explained(action: str, path: Path) -> Iterator[None]:
         raise HeadraceError(
             f"Can't {action} {path}: {error.strerror or error}. Check the path, its permissions and the free space."
         ) from error
+
+
+def _created(path: Path) -> BinaryIO:
+    """With its folder. Each rank of a job removes the journal's empty folder, while another may begin the next job."""
+    for _ in range(_ATTEMPTS_TO_CREATE):
+        with suppress(FileNotFoundError, FileExistsError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return open(path, "xb")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return open(path, "xb")
 
 
 @contextmanager
