@@ -1,4 +1,4 @@
-"""Every script in examples/. tests/test_configs.py runs the two that belong to the configs."""
+"""Every script in examples/. tests/test_configs.py runs those that belong to the configs."""
 
 import importlib
 import signal
@@ -25,7 +25,8 @@ def run(name, *arguments):
 
 
 def test_every_example_is_run_by_a_test():
-    names = {"image_text", "prepare_text", "pretrain_fabric", "token_noise", "train_from_config"}
+    names = {"aspect_ratios", "fine_tune", "image_text", "prepare_text", "pretrain_fabric"}
+    names |= {"curate", "token_noise", "train_from_config"}
     assert {each.stem for each in (ROOT / "examples").glob("*.py")} == names
 
 
@@ -64,3 +65,27 @@ def test_image_text_learns_and_resumes():
     steps, resumed, similarity = on_ranks(2, train, 5)[0]
     assert (steps, resumed) == (55, True)
     assert similarity > 0.5  # Unrelated vectors give about 0.
+
+
+def test_fine_tuning_on_a_budget_gives_one_model_on_any_ranks():
+    def train(folder, devices, epochs):
+        trainer = run("fine_tune", "train", "chats", f"--devices={devices}", f"--epochs={epochs}", f"--runs={folder}")
+        return trainer.global_step, float(trainer.callback_metrics["val_loss"])
+
+    in_process(run, "fine_tune", "prepare", "chats", "--samples=600")
+    first = on_ranks(2, train, "elastic", 2, 1)[0]
+    resumed, unbroken = on_ranks(3, train, "elastic", 3, 3)[0], in_process(train, "unbroken", 1, 3)
+    assert resumed == [unbroken[0], pytest.approx(unbroken[1], rel=1e-3)]
+    assert resumed[0] == 3 * first[0]
+    assert resumed[1] < 0.8 * first[1]
+
+
+def test_pictures_train_in_buckets_of_their_own_shape():
+    def train():
+        trainer = run("aspect_ratios", "train", "pictures", "--devices=2", "--epochs=4")
+        return sorted(trainer.lightning_module.shapes), float(trainer.callback_metrics["val_accuracy"])
+
+    in_process(run, "aspect_ratios", "prepare", "pictures", "--samples=400")
+    shapes, accuracy = on_ranks(2, train)[0]
+    assert [tuple(each) for each in shapes] == [(24, 48), (32, 32), (48, 24)]
+    assert accuracy > 0.9

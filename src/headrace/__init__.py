@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from headrace.datasets.buckets import Buckets
     from headrace.datasets.mixtures import CombinedStreamingDataset, ParallelStreamingDataset
     from headrace.datasets.sample_info import get_sample_info
     from headrace.datasets.splits import train_test_split
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {
+    "Buckets": "datasets.buckets",
     "CombinedStreamingDataset": "datasets.mixtures",
     "DataMonitor": "lightning",
     "HeadraceError": "errors",
@@ -50,6 +52,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Buckets",
     "CombinedStreamingDataset",
     "DataMonitor",
     "HeadraceError",

@@ -2,11 +2,14 @@
 
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.errors import HeadraceError, brief
+
+T = TypeVar("T")
+MAX_KEYS = 1000
 
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
@@ -49,3 +52,20 @@ def true_or_false(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise HeadraceError(f"{name} must be True or False, but is {brief(value)}.")
     return value
+
+
+def by_step(name: str, given: Mapping[Any, T]) -> list[tuple[int, T]]:
+    """The entries of a schedule, in order. A config file may give the steps as text."""
+    entries = {step_number(f"A step in {name}", key): value for key, value in given.items()}
+    if len(entries) < len(given) or len(entries) > MAX_KEYS:
+        raise HeadraceError(f"{name} must name each step once, and at most {MAX_KEYS:,}, but is {brief(given)}.")
+    if 0 not in entries:
+        raise HeadraceError(
+            f"{name} has no entry for step 0, but is {brief(given)}. Add one, to say how the run begins."
+        )
+    return sorted(entries.items(), key=operator.itemgetter(0))
+
+
+def step_number(name: str, key: Any) -> int:
+    is_text = isinstance(key, str) and re.fullmatch(r"\d(_?\d){0,17}", key.strip())
+    return whole_number(name, int(key) if is_text else key, least=0, most=1 << 31)

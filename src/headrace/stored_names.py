@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 _VALUE_CLASSES = {
+    "Buckets": "headrace",
     "PadCollate": "headrace.loading.collation",
     "Shuffle": "headrace.order.shuffle",
     "TokensLoader": "headrace.datasets.tokens",

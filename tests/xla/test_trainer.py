@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace import StreamingDataModule
+from headrace import Buckets, PadCollate, StreamingDataModule
 from tests.samples import write
 from tests.topology.ranks import ROOT, in_process, outcome_of
 from tests.training import KeepAll, Recorder, quiet_trainer
@@ -129,3 +129,35 @@ def test_the_devices_random_numbers_go_on_after_a_resume(tmp_path):
     unbroken = with_devices(2, run)
     assert len({tuple(step) for step in unbroken}) == 6
     assert with_devices(2, run, tmp_path / "True" / "0000.ckpt") == unbroken
+
+
+class OnBuckets(Recorder):
+    shapes = frozenset()
+
+    def learn(self, batch):
+        self.shapes |= {tuple(batch["tokens"].shape)}
+        return super().learn(batch["id"].cpu()[batch["sample_mask"].cpu()] if "sample_mask" in batch else batch)
+
+    def windows(self):
+        return exchange(self.window) if self.trainer.world_size > 1 else [self.window]
+
+    def on_save_checkpoint(self, checkpoint):
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["shapes"] = sorted(self.shapes)
+
+
+def test_buckets_have_one_shape_each_and_the_steps_of_one_cpu(tmp_path):
+    def train(**where):
+        model = OnBuckets()
+        model.save_to = tmp_path / "end.ckpt"
+        buckets = Buckets("length", bounds=[8, 20, 40], sizes=[21, 9, 5], device_budget=90)
+        module = StreamingDataModule(data, buckets=buckets, collate_fn=PadCollate(), num_workers=0)
+        quiet_trainer(max_epochs=2, default_root_dir=tmp_path, **where).fit(model, module)
+        saved = torch.load(model.save_to)
+        return saved["steps"], saved["shapes"]
+
+    lengths = np.random.default_rng(0).integers(1, 41, 150).tolist()
+    data = write(tmp_path / "data", [{"id": n, "length": k, "tokens": np.arange(k)} for n, k in enumerate(lengths)])
+    steps, shapes = with_devices(2, partial(train, accelerator="tpu", devices=2))
+    assert sorted(map(tuple, shapes)) == [(2, 40), (3, 20), (11, 8)]
+    assert steps == in_process(train)[0]

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         callbacks: list[Any]
         log_every_n_steps: int
         overfit_batches: float
+        val_check_batch: Any
         reload_dataloaders_every_n_epochs: int
 
 
@@ -30,6 +31,7 @@ _COUNTERS = ("ready", "started", "processed", "completed")
 _BATCHES = "epoch_loop.batch_progress"
 _VALIDATION_BATCHES = "epoch_loop.val_loop.batch_progress"
 _OPTIMIZER = "epoch_loop.automatic_optimization.optim_progress"
+_STEPS_IN_EPOCHS = "_headrace_steps_in_epochs"
 
 Undo = Callable[[], None]
 
@@ -261,6 +263,60 @@ def make_batch_the_last(trainer: Trainer) -> bool:
             setattr(batches.current, counter, getattr(batches.current, counter) + gap)
         batches.is_last_batch = True
     return gap > 0
+
+
+def set_epoch_length(trainer: Trainer, batches: int) -> None:
+    loop: Any = trainer.fit_loop
+    loop.max_batches = loop._data_fetcher.length = batches
+    if isinstance(trainer.val_check_interval, float) and isinstance(trainer.val_check_batch, int):
+        trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+
+
+def accumulate_by(trainer: Trainer, place: Callable[[], tuple[int, int]]) -> list[Undo]:
+    """`place` gives the present batch's number in its step, and the step's count of batches.
+
+    That count is the Trainer's from `training_step` to the optimizer's step, since the loss is divided by it.
+    """
+
+    def with_count(count: int, call: Callable[..., Any], *arguments: Any) -> Any:
+        before, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, count
+        try:
+            return call(*arguments)
+        finally:
+            trainer.accumulate_grad_batches = before
+
+    def zero_grad_fn(original: Callable[..., Any], *arguments: Any) -> Any:
+        return None if place()[0] else with_count(1, original, *arguments)
+
+    loop = trainer.fit_loop.epoch_loop
+    return [
+        wrap(loop, "_accumulated_batches_reached", lambda _: place()[0] + 1 == place()[1]),
+        wrap(loop.automatic_optimization, "run", lambda run, *arguments: with_count(place()[1], run, *arguments)),
+        wrap(loop.automatic_optimization, "_make_zero_grad_fn", zero_grad_fn),
+    ]
+
+
+class _EstimatedSteps(property):
+    """Lightning's property, unless a Trainer has a better count. A property can't be replaced on one object."""
+
+    def __get__(self, trainer: Any, owner: Any = None) -> Any:
+        estimate = super().__get__(trainer, owner)  # It makes the loaders, so it goes first.
+        if trainer is None or _STEPS_IN_EPOCHS not in vars(trainer) or trainer.max_epochs in (None, -1):
+            return estimate
+        steps = vars(trainer)[_STEPS_IN_EPOCHS](max(trainer.max_epochs, 1))
+        return steps if trainer.max_steps == -1 else min(steps, trainer.max_steps)
+
+
+def allow_other_estimates(trainer: Trainer) -> None:
+    name = "estimated_stepping_batches"
+    kind = next(each for each in reversed(type(trainer).__mro__) if name in vars(each))
+    if not isinstance(original := vars(kind)[name], _EstimatedSteps):
+        setattr(kind, name, _EstimatedSteps(original.fget))
+
+
+def estimate_steps_with(trainer: Trainer, steps_in_epochs: Callable[[int], int]) -> Undo:
+    vars(trainer)[_STEPS_IN_EPOCHS] = steps_in_epochs
+    return partial(_unwrap, trainer, _STEPS_IN_EPOCHS, None)
 
 
 def count_step_in(checkpoint: dict[str, Any]) -> None:

@@ -84,6 +84,11 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         plan = self._headrace_plain_plan(drop_last=calling_loader_drops_last())
+        if plan.catalog.weight_plan or plan.catalog.keeps_sources_apart:
+            raise HeadraceError(
+                'Weights by step and batching_method="per_stream" need to know the steps, which plain iteration has '
+                "none of. Use a StreamingDataLoader."
+            )
         shared = self._headrace_shared
         topology = plan.preferences.topology or shared.topology()
         is_detected = topology.world_size > 1 and plan.preferences.topology is None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from headrace.datasets.samples import blamed
-from headrace.datasets.sources import StoredSource
+from headrace.datasets.sources import IndexedSource, Source, StoredSource
 from headrace.errors import HeadraceError, brief, log
 from headrace.formats.derived.blocks import length_of
 from headrace.formats.derived.rows import Rows
@@ -43,10 +43,13 @@ class Classes(NamedTuple):
     counts: Ints
 
 
-def column_of(source: StoredSource, key: Key) -> Array:
-    reader, view = source.reader, source.view
+def column_of(source: Source, key: Key) -> Array:
     if not isinstance(key, str) and not callable(key):
         raise HeadraceError(f"A column's key is a field's name, len or a function, but this is {brief(key)}.")
+    if isinstance(source, IndexedSource):
+        return _by_indexing(source, key)
+    assert isinstance(source, StoredSource)
+    reader, view = source.reader, source.view
     source.require_stored_rows("A column")
     if isinstance(key, str) and reader.lacks(key):
         known = brief(list(reader.fields or ()))
@@ -64,7 +67,7 @@ def column_of(source: StoredSource, key: Key) -> Array:
     return tables.derived(reader.cache, name, scan.values).values
 
 
-def values_for(source: StoredSource, argument: str, given: Any) -> Array:
+def values_for(source: Source, argument: str, given: Any) -> Array:
     """One for each sample, from a key or from an array. A null would pass for a value, so it is refused."""
     is_key = isinstance(given, str) or callable(given)
     if not is_key and (
@@ -84,7 +87,8 @@ def values_for(source: StoredSource, argument: str, given: Any) -> Array:
     is_null = values != values if values.dtype.kind in "fcmMO" else np.zeros(0, bool)
     if values.dtype.hasobject:
         is_null |= np.array([each is None for each in values])
-    if isinstance(given, str) and f"{given}_mask" in source.rows.read(np.zeros(1, np.int64), (given,))[0]:
+    is_field = isinstance(source, StoredSource) and isinstance(given, str)
+    if is_field and f"{given}_mask" in source.rows.read(np.zeros(1, np.int64), (given,))[0]:  # type: ignore[attr-defined]
         is_null = ~column_of(source, f"{given}_mask").astype(bool)
     if len(nulls := np.flatnonzero(is_null)):
         raise HeadraceError(
@@ -95,7 +99,10 @@ def values_for(source: StoredSource, argument: str, given: Any) -> Array:
 
 
 def classes_for(source: StoredSource, argument: str, given: Any) -> Classes:
-    values = values_for(source, argument, given)
+    return classes_of(argument, values_for(source, argument, given))
+
+
+def classes_of(argument: str, values: Array) -> Classes:
     if values.dtype.kind in "biu" and 0 <= values.min() <= values.max() < len(values):  # That needs no sorting.
         counts = np.bincount(values := values.astype(np.int64, copy=False))
         return Classes(np.flatnonzero(counts), ((counts > 0).cumsum() - 1)[values], counts[counts > 0])
@@ -118,6 +125,15 @@ def as_array(argument: str, given: Any) -> Array:
     if values.dtype.hasobject and values.ndim == 1:
         return _as_column(values.tolist())
     return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _by_indexing(source: IndexedSource, key: Key) -> Array:
+    values = []
+    with progress_bar(f"headrace: reading the column {brief(_name(key))}", source.count, "sample") as bar:
+        for index in range(source.count):
+            values.append(_value_of(key, source.dataset[index], index, source.label))
+            bar.update(1)
+    return _as_column(values)
 
 
 def _as_column(values: list[Any]) -> Array:
@@ -199,7 +215,7 @@ class _Scan:
         return values if isinstance(values, np.ndarray) else None
 
     def _by_sample(self, ids: Ints) -> Array:
-        reader, values = self.rows.reader, []
+        reader = self.rows.reader
         try:
             samples = reader.read(ids, self.rows.columns)
         except HeadraceError:
@@ -208,18 +224,21 @@ class _Scan:
             if len(ids) > 1:
                 return _end_to_end([self._by_sample(each) for each in ids[:, None]])
             raise blamed(error, f"Sample {ids[0]} of {reader.url} could not be decoded") from error
-        for number, sample in zip(ids.tolist(), samples, strict=True):
-            try:
-                values.append(_value(self._key, sample))
-            except _NoValueError as error:
-                raise HeadraceError(f"Sample {number} of {reader.url} has no {_name(self._key)!r}: {error}.") from None
-            except Exception as error:
-                raise blamed(error, f"Sample {number} of {reader.url} has no {brief(_name(self._key))}") from error
-        return _as_column(values)
+        pairs = zip(ids.tolist(), samples, strict=True)
+        return _as_column([_value_of(self._key, sample, number, reader.url) for number, sample in pairs])
 
 
 def _name(key: Key) -> str:
     return key if isinstance(key, str) else getattr(key, "__name__", type(key).__name__)
+
+
+def _value_of(key: Key, sample: Any, number: int, place: str) -> Any:
+    try:
+        return _value(key, sample)
+    except _NoValueError as error:
+        raise HeadraceError(f"Sample {number} of {place} has no {_name(key)!r}: {error}.") from None
+    except Exception as error:
+        raise blamed(error, f"Sample {number} of {place} has no {brief(_name(key))}") from error
 
 
 def _value(key: Key, sample: Any) -> Any:

@@ -1,26 +1,30 @@
 """Several datasets as one."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 from torch.utils.data import Dataset
 
-from headrace.arguments import optional_number
+from headrace.arguments import one_of, optional_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import CatalogDataset, catalog_of
+from headrace.datasets.columns import column_of
 from headrace.datasets.planning import checked_preferences
-from headrace.datasets.sources import Catalog, Preferences, Source
+from headrace.datasets.sources import Catalog, Preferences, Source, StoredSource, checked_name
 from headrace.datasets.transforms import Transform, as_functions
+from headrace.datasets.weights import WeightPlan, Weights, is_by_step, weight_plan
 from headrace.errors import HeadraceError, brief
 from headrace.order.mixing import whole_weights
 from headrace.order.shuffle import Shuffle
+from headrace.order.weighted import CURVES
+from headrace.storage.cache.tables import mapped_or_shared
+from headrace.system.tables import Table
 
 MAX_SOURCES = 10_000
 Datasets = Sequence[Dataset]  # type: ignore[type-arg]  # With a parameter, LightningCLI would refuse every dataset.
+NamedDatasets = Mapping[str, Dataset]  # type: ignore[type-arg]
 
 
 class _Mixture(CatalogDataset):
@@ -56,34 +60,47 @@ class CombinedStreamingDataset(_Mixture):
     """Draws each sample from one of several datasets.
 
     Args:
-        datasets: The sources. Each keeps its own location, format and transform.
-        weights: The share of each source in every batch. A small source wraps around, reshuffled, and a large one
-            goes on in the next epoch. Without weights, every sample comes once an epoch.
+        datasets: The sources, in a list or by name. Each keeps its own location, format and transform.
+        weights: The share of each source in every batch, in a list or by name. A small source wraps around,
+            reshuffled, and a large one goes on in the next epoch. `{step: weights}` changes them during the run.
+            Without weights, every sample comes once an epoch.
+        interpolate: "linear" or "cosine" anneals from one step's weights to the next. By default they jump.
+        weight_by: With "tokens", the weights are shares of the tokens, and not of the samples.
         seed: By default, that of the first source that has one, or else 42.
         epoch_size: With weights, the samples in an epoch. By default, the sum of the sources' lengths.
+        batching_method: LitData's "per_stream" means `buckets=Buckets()` for any loader that is given none.
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
-    _headrace_fixed = ("weights", "epoch_size")
+    _headrace_fixed = ("weights", "epoch_size", "interpolate", "weight_by")
 
     @with_litdata_arguments
     def __init__(
         self,
-        datasets: Datasets,
+        datasets: Datasets | NamedDatasets,
         *,
-        weights: Sequence[float] | None = None,
+        weights: Weights | None = None,
+        interpolate: str | None = None,
+        weight_by: str = "samples",
         seed: int | None = None,
         epoch_size: int | None = None,
+        batching_method: str = "stratified",
     ) -> None:
+        given = {name: each for name, each in locals().items() if name not in ("self", "__class__")}
+        check_weight_options(weights, interpolate, weight_by)
+        one_of("batching_method", batching_method, ("stratified", "per_stream"))
         sources = _sources_of(datasets)
-        catalog = Catalog(sources=sources, preferences=checked_preferences(seed=seed).over(_agreed(sources)))
+        preferences, apart = checked_preferences(seed=seed).over(_agreed(sources)), batching_method == "per_stream"
+        catalog = Catalog(sources=sources, preferences=preferences, keeps_sources_apart=apart)
         if weights is not None:
-            weights = checked_weights(weights, len(sources))
+            plan = weight_plan(weights, [source.name for source in sources], interpolate)
+            lengths = list(map(_tokens_of, sources)) if weight_by == "tokens" else ()
             size = optional_number("epoch_size", epoch_size)
-            catalog = replace(catalog, kind="weighted", weights=whole_weights(weights), epoch_size=size)
+            catalog = _weighted(replace(catalog, kind="weighted", epoch_size=size, lengths=lengths), plan)
+            given["weights"] = _as_given(weights, plan)
         elif epoch_size is not None:
             raise HeadraceError("Without weights, an epoch is every sample once. Give weights too, or no epoch_size.")
-        super().__init__({"datasets": list(datasets), "weights": weights, "seed": seed, "epoch_size": epoch_size})
+        super().__init__(given | {"datasets": dict(datasets) if isinstance(datasets, Mapping) else list(datasets)})
         self._headrace_mixture = catalog
 
 
@@ -103,6 +120,8 @@ class ParallelStreamingDataset(_Mixture):
     def __init__(
         self, datasets: Datasets, *, epoch_size: int | None = None, transform: Transform | None = None
     ) -> None:
+        if isinstance(datasets, Mapping):
+            raise HeadraceError("A ParallelStreamingDataset gives tuples, so give its datasets in a list.")
         sources = _sources_of(datasets)
         size, transforms = optional_number("epoch_size", epoch_size), as_functions("transform", transform)
         super().__init__({"datasets": list(datasets), "epoch_size": size, "transform": transform})
@@ -111,7 +130,18 @@ class ParallelStreamingDataset(_Mixture):
         )
 
 
-def _sources_of(datasets: Datasets) -> list[Source]:
+def _sources_of(datasets: Datasets | NamedDatasets) -> list[Source]:
+    if isinstance(datasets, Mapping):
+        pairs = zip(datasets, _listed_sources(list(datasets.values())), strict=True)
+        return [replace(source, name=checked_name(name)) for name, source in pairs]
+    sources = _listed_sources(datasets)
+    for name, count in Counter(source.name for source in sources).items():
+        if name is not None and count > 1:
+            raise HeadraceError(f"{count} sources have the name {brief(name)}. Give each a name of its own.")
+    return sources
+
+
+def _listed_sources(datasets: Datasets) -> list[Source]:
     if not isinstance(datasets, list | tuple) or not 0 < len(datasets) <= MAX_SOURCES:
         raise HeadraceError(f"datasets must be a list of 1 to {MAX_SOURCES:,} datasets, but is {brief(datasets)}.")
     if any(isinstance(dataset, _Mixture) for dataset in datasets):
@@ -119,9 +149,6 @@ def _sources_of(datasets: Datasets) -> list[Source]:
     sources = [catalog_of(dataset).sources[0] for dataset in datasets]
     if empty := [source for source in sources if not source.count]:
         raise HeadraceError(f"A part of {empty[0].label} has no samples. Leave a split of 0 out of the mixture.")
-    for name, count in Counter(source.name for source in sources).items():
-        if name is not None and count > 1:
-            raise HeadraceError(f"{count} sources have the name {brief(name)}. Give each a name of its own.")
     return sources
 
 
@@ -135,13 +162,32 @@ def _agreed(sources: Sequence[Source]) -> Preferences:
     return replace(agreed, shuffle=False if all(each is False for each in shuffles) else shuffle)
 
 
-def checked_weights(weights: Any, count: int) -> list[float]:
-    values = weights.tolist() if hasattr(weights, "tolist") else weights
-    if not isinstance(values, list | tuple) or len(values) != count:
-        raise HeadraceError(f"weights must be a list of {count} numbers, one for each dataset, but is {brief(values)}.")
-    for value in values:
-        if not isinstance(value, Real) or not math.isfinite(value) or value < 0:
-            raise HeadraceError(f"Each weight must be a finite number, 0 or more, but one is {brief(value)}.")
-    if not any(values):
-        raise HeadraceError("All the weights are zero. Give at least one source a weight above zero.")
-    return list(values)
+def check_weight_options(weights: Any, interpolate: Any, weight_by: Any) -> None:
+    one_of("interpolate", interpolate, (None, *CURVES))
+    one_of("weight_by", weight_by, ("samples", "tokens"))
+    if weights is None and (interpolate or weight_by == "tokens"):
+        raise HeadraceError("interpolate and weight_by say how to read the weights. Give weights too.")
+
+
+def _weighted(catalog: Catalog, plan: WeightPlan) -> Catalog:
+    rows = [catalog.in_samples(weights) for _, weights in plan.keys]
+    if len(rows) == 1:
+        return replace(catalog, weights=rows[0])
+    shares = [[weight / total for weight in row] for row, total in zip(rows, map(sum, rows), strict=True)]
+    return replace(catalog, weights=whole_weights(list(map(max, *shares))), weight_plan=plan)
+
+
+def _as_given(weights: Any, plan: WeightPlan) -> Any:
+    """In plain values, which a checkpoint can hold."""
+    if is_by_step(weights):
+        return {step: list(each) for step, each in plan.keys}
+    return {name: float(each) for name, each in weights.items()} if isinstance(weights, Mapping) else [*plan.keys[0][1]]
+
+
+def _tokens_of(source: Source) -> Table | int:
+    if isinstance(source, StoredSource) and source.block_size:
+        return source.block_size
+    lengths = column_of(source, len)
+    if not lengths.any():
+        raise HeadraceError(f'{source.label} has no tokens, so weight_by="tokens" can give it no share.')
+    return mapped_or_shared(source.reader.cache if isinstance(source, StoredSource) else None, lengths)

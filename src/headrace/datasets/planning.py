@@ -3,20 +3,25 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import xxhash
 
 from headrace.arguments import optional_number
+from headrace.datasets.recutting import with_rest
+from headrace.datasets.sorting import Sorting
 from headrace.datasets.sources import Catalog, Preferences, Source, StoredSource
 from headrace.errors import HeadraceError, brief, log
 from headrace.order import ORDER_VERSION
-from headrace.order.curation import Curated
+from headrace.order.buckets import Sorted
+from headrace.order.curation import Curated, Curation
 from headrace.order.depleted import Depleted
 from headrace.order.mixing import MIX_LANES, has_lanes
 from headrace.order.shuffle import ResolvedShuffle, Shuffle, resolve
-from headrace.order.streams import Concatenation, Parallel, Stream, Stretch, Track, Weighted
+from headrace.order.streams import Concatenation, Parallel, Stream, Stretch, Track
+from headrace.order.weighted import Mixers, Stage, Weighted
 from headrace.topology import Topology
 
 DEFAULT_SEED = 42
@@ -50,6 +55,7 @@ class Plan:
     """Whether a host or a checkpoint has shown that the data is trained on."""
     keeps_places: bool = False
     """Whether excluded samples get stand-ins even in stored order, as in a Trainer's training."""
+    sorting: Sorting | None = None
 
     @property
     def preferences(self) -> Preferences:
@@ -74,7 +80,7 @@ class Plan:
     @property
     def size(self) -> int:
         """The samples in an epoch, less those that are left out."""
-        if self.keeps_places or self.shuffled or self.catalog.kind != "concatenated":
+        if self._has_stand_ins:
             return self.catalog.size
         curations = (source.curation for source in self.catalog.sources)
         return self.catalog.size - sum(len(each.excluded) for each in curations if each and each.edges is None)
@@ -100,21 +106,35 @@ class Plan:
         weights = self.catalog.weights or [1] * len(sources)
         return [self._endless_track(*each) for each in zip(sources, _keys(sources), weights, strict=True)]
 
-    def stream(self, tracks: Sequence[Track], stage: int = 0) -> Stream:
+    def stream(self, tracks: Sequence[Track], stage: int = 0, stages: Sequence[Stage] = ()) -> Stream:
         """`tracks` has one for each source, and then those of sources that were removed."""
-        plain, curations = self._plain_stream(tracks, stage), [source.curation for source in self.catalog.sources]
-        return Curated(plain, curations, leaves_out=not self.keeps_places) if any(curations) else plain
+        plain, curations = self._plain_stream(tracks, stage, stages), [each.curation for each in self.catalog.sources]
+        if self.sorting:  # A row that is to be left out has no bucket.
+            curations = self.sorted_sources[1]
+        leaves_out = not self.keeps_places and not self.sorting
+        return Curated(plain, curations, leaves_out=leaves_out) if any(curations) else plain
 
-    def _plain_stream(self, tracks: Sequence[Track], stage: int) -> Stream:
-        unit_edges = [source.unit_edges for source in self.catalog.sources]
-        tracks, removed = tracks[: len(unit_edges)], tracks[len(unit_edges) :]
+    @cached_property
+    def sorted_sources(self) -> tuple[list[Sorted], list[Curation | None]]:
+        assert self.sorting
+        return self.sorting.with_exclusions(self.catalog, stand_ins=self._has_stand_ins)
+
+    @property
+    def _has_stand_ins(self) -> bool:
+        return self.keeps_places or self.shuffled or self.catalog.kind != "concatenated"
+
+    def _plain_stream(self, tracks: Sequence[Track], stage: int, stages: Sequence[Stage]) -> Stream:
+        sources = self.catalog.sources
+        unit_edges = [source.unit_edges for source in sources]
+        tracks, removed = [*map(with_rest, tracks, sources)], tracks[len(sources) :]
         if self.catalog.kind == "concatenated" and removed:
             return Depleted(self.seed, tracks, unit_edges, removed)
         if self.catalog.kind == "concatenated":
             return Concatenation(self.seed, tracks, unit_edges)
         if self.catalog.kind == "parallel":
             return Parallel(self.seed, tracks, unit_edges, self.catalog.size)
-        return Weighted(self.seed, tracks, unit_edges, self.catalog.size, stage)
+        tracks = [*tracks, *removed]
+        return Weighted(self.seed, tracks, unit_edges, self.catalog.size, Mixers(self.seed, tracks, stage, stages))
 
     def _endless_track(self, source: Source, key: int, weight: int) -> Track:
         shuffle = self.asked.over(source.preferences).over(self.catalog.preferences).shuffle

@@ -5,6 +5,7 @@ from functools import partial
 
 from headrace.datasets.sources import Catalog, Source, StoredSource
 from headrace.order.schedule import Position, Schedule, Ticket
+from headrace.order.shaped import Shaped
 from headrace.order.share import Share
 from headrace.order.streams import Track
 from headrace.prefetcher.planner import samples_in_a_request
@@ -20,7 +21,10 @@ class TicketPrefetch:
 
     def __init__(self, catalog: Catalog, schedule: Schedule, start: Position) -> None:
         epochs = partial(scheduled_epochs, schedule)
-        order = Order(schedule.stream, schedule.topology, schedule.batch_size, catalog.size, epochs, start)
+        is_regular = not isinstance(schedule, Shaped) and not catalog.weight_plan
+        order = Order(
+            schedule.stream, schedule.topology, schedule.batch_size, catalog.size, epochs, start, 0, is_regular
+        )
         self._schedule, self._prefetch = schedule, Prefetch(order, _targets(catalog))
 
     @property

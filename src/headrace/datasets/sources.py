@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ from torch.utils.data import Subset
 from headrace.datasets.map_style import class_names_of, contents_of
 from headrace.datasets.sample_info import IndexScope
 from headrace.datasets.transforms import Function, apply
-from headrace.errors import HeadraceError, log
+from headrace.datasets.weights import WeightPlan
+from headrace.errors import HeadraceError, brief, log
 from headrace.formats.derived.rows import Rows
 from headrace.formats.reader import Columns, Pin, Reader, Segment
 from headrace.order import Ints
 from headrace.order.curation import Curation
+from headrace.order.mixing import whole_weights
 from headrace.order.shuffle import Shuffle
 from headrace.order.views import OwnLength, View
 from headrace.storage.hints import NO_HINTS, ReadHints
@@ -27,6 +30,7 @@ from headrace.system.tables import Table
 from headrace.topology import Topology
 
 _MOST_SOURCES_LOGGED = 50
+_MAX_NAME_LENGTH = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +44,12 @@ class Preferences:
 
     def over(self, other: "Preferences") -> "Preferences":
         return Preferences(**{key: vars(other)[key] if value is None else value for key, value in vars(self).items()})
+
+
+def checked_name(name: Any) -> str:
+    if not (type(name) is str and 0 < len(name) <= _MAX_NAME_LENGTH):
+        raise HeadraceError(f"name must be a str of 1 to {_MAX_NAME_LENGTH} characters, but is {brief(name)}.")
+    return name
 
 
 def fingerprint_of(segments: Sequence[Segment]) -> str:
@@ -153,7 +163,8 @@ class IndexedSource(Source):
 
     @property
     def label(self) -> str:
-        return f"the {type(self.dataset).__name__} dataset"
+        kind = f"the {type(self.dataset).__name__} dataset"
+        return kind if self.name is None else f"{self.name!r} ({kind})"
 
     @property
     def count(self) -> int:
@@ -339,6 +350,12 @@ class Catalog:
     preferences: Preferences
     kind: Kind = "concatenated"
     weights: Sequence[int] = ()
+    """With a plan, each source's greatest share."""
+    weight_plan: WeightPlan | None = None
+    """As it was given, if it has several steps."""
+    lengths: Sequence[Table | int] = ()
+    """If the weights count tokens: those in each sample of each source."""
+    keeps_sources_apart: bool = False
     epoch_size: int | None = None
     transforms: Sequence[Function] = ()
     """Applied to every sample, after its source's own transform."""
@@ -351,9 +368,18 @@ class Catalog:
             counts = [count for count, weight in zip(counts, self.weights, strict=True) if weight]
         return self.epoch_size or (min(counts) if self.kind == "parallel" else sum(counts))
 
+    def in_samples(self, weights: Sequence[float]) -> list[int]:
+        """Whole numbers for the samples' shares, from weights that may count tokens."""
+        pairs = zip(weights, self._mean_lengths or repeat(1), strict=False)
+        return whole_weights([weight / length for weight, length in pairs])
+
+    @cached_property
+    def _mean_lengths(self) -> list[float]:
+        return [each if isinstance(each, int) else int(each.values.sum()) / len(each) for each in self.lengths]
+
     def log_passes(self) -> None:
         """Say how often an epoch goes through each source, since a small one may come many times."""
-        if self.kind == "concatenated":
+        if self.kind == "concatenated" or self.weight_plan:
             return
         total = sum(self.weights)
         shares = [weight / total for weight in self.weights] or [1.0] * len(self.sources)

@@ -17,7 +17,7 @@ from headrace.datasets.base import CatalogDataset
 from headrace.datasets.curating import blocks_in_place
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sample_info import IndexScope
-from headrace.datasets.sources import Catalog, StoredSource
+from headrace.datasets.sources import Catalog, StoredSource, checked_name
 from headrace.datasets.storing import STORED
 from headrace.datasets.tokens import TokensLoader
 from headrace.datasets.transforms import Transform, apply, as_functions
@@ -30,7 +30,6 @@ from headrace.order.shuffle import Shuffle
 from headrace.storage.locations import Location
 from headrace.topology import Topology
 
-_MAX_NAME_LENGTH = 128
 _MAX_SUBSAMPLE = 10_000
 _MAX_LISTED_COLUMNS = 40
 
@@ -92,8 +91,7 @@ class StreamingDataset(Viewable):
     ) -> None:
         super().__init__(locals())
         one_of("on_error", on_error, ("raise", "replace"))
-        if name is not None and not (type(name) is str and 0 < len(name) <= _MAX_NAME_LENGTH):
-            raise HeadraceError(f"name must be a str of 1 to {_MAX_NAME_LENGTH} characters, but is {brief(name)}.")
+        name = None if name is None else checked_name(name)
         if item_loader is not None and not isinstance(item_loader, TokensLoader):
             raise HeadraceError(f"item_loader must be a headrace.TokensLoader, but is {brief(item_loader)}.")
         preferences, transforms = (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
@@ -130,6 +131,15 @@ class Reader(ABC):
 
     def lacks(self, column: str) -> bool:
         return self.fields is not None and column not in self.fields and column not in self.masks
+
+    def with_block_size(self, block_size: int) -> "Reader | None":
+        """For blocks that are cut from tokens end to end: the same tokens in other blocks."""
+        return None
+
+    @property
+    def cut_edges(self) -> Ints:
+        """For such blocks: each id at which the cutting starts afresh, and then the count of blocks."""
+        return np.array([0, len(self)])
 
     def class_names(self) -> dict[str, list[Any]]:
         """For each field that is known to number classes: their names."""

@@ -39,7 +39,7 @@ def open_session(trainer: Trainer, session: Session, input_sharding: Any, accumu
     topology, device = topology_under(trainer, session, input_sharding), trainer.strategy.root_device
     accumulate = None
     if accumulation is not None:
-        check_trainer_options(trainer, session.batching.global_batch_size)
+        check_trainer_options(trainer, is_sized=bool(session.batching.global_batch_size) or session.is_shaped)
         own = session.batching.accumulate
         accumulate = accumulation if trainer.lightning_module.automatic_optimization else own
         if own not in (1, accumulate):
@@ -66,13 +66,14 @@ def keep_feeds_unwrapped(trainer: Trainer) -> lightning.Undo:
     return lightning.wrap(trainer.strategy, "process_dataloader", process)
 
 
-def check_trainer_options(trainer: Trainer, global_batch_size: int | None) -> None:
+def check_trainer_options(trainer: Trainer, *, is_sized: bool = False) -> None:
+    """`is_sized` says that the data states how large a whole step is."""
     if trainer.overfit_batches:
         raise HeadraceError(
             "overfit_batches works by replacing a loader's sampler, and headrace's loaders have none. For the same "
             "batches in every epoch, pass limit_train_batches= to the Trainer and shuffle=False to the data."
         )
-    if global_batch_size and any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks):
+    if is_sized and any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks):
         raise HeadraceError("GradientAccumulationScheduler varies the global batch. Give batch_size instead.")
 
 

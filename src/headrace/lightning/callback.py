@@ -14,6 +14,7 @@ from headrace.lightning import adoption, random_states, redaction, resuming
 from headrace.lightning.entry import Entry
 from headrace.lightning.evaluation import EvaluationFeed
 from headrace.lightning.feeds import Feed, TrainingFeed
+from headrace.lightning.steering import Steering, fix_accumulation
 from headrace.lightning.training import TrainingRun
 from headrace.loading.exactness import allow_checkpoints
 from headrace.standby import CHECKPOINT_KEY
@@ -38,6 +39,7 @@ class ExactResumeBase:
         self._accumulation: int | None = None
         """The Trainer's count at the start of `fit`."""
         self._feeds: list[Feed] = []
+        self._steering: Steering | None = None
         self._plain_epoch: int | None = None
         self._undo: list[lightning.Undo] = []
 
@@ -57,8 +59,9 @@ class ExactResumeBase:
             given.check_package(trainer)
         if stage == "fit":
             if adoption.loader_behind(given)[1] is not None:
-                adoption.check_trainer_options(trainer, None)
+                adoption.check_trainer_options(trainer)
             allow_checkpoints(trainer)
+            lightning.allow_other_estimates(trainer)
             last = self._run or self._earlier
             goes_on = last and last.global_step == trainer.global_step > 0
             self._earlier = last if goes_on else None
@@ -70,6 +73,10 @@ class ExactResumeBase:
         ]
         with suppress(HeadraceError):  # Said again if one of our loaders asks.
             detection.announce(trainer)
+        if stage == "fit" and trainer.strategy.handles_gradient_accumulation:
+            loader = given.train_dataloader() if hasattr(given, "check_package") else given
+            if (owner := adoption.loader_behind(loader)[1]) is not None and owner.session.is_shaped:
+                self._undo.append(fix_accumulation(trainer, owner.session))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go()
@@ -131,6 +138,8 @@ class ExactResumeBase:
         self._close_replaced_feeds(trainer)
         if self._run:
             self._run.all_done()
+            if steering := self._run.feeds[0].steering:
+                steering.begin_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._saved = None
@@ -171,6 +180,7 @@ class ExactResumeBase:
         loader, owner, input_sharding = adoption.loader_behind(given)
         if owner is None:
             if stage == "train":
+                self._stop_steering()
                 self._tell_plain_loaders(trainer, [given])
                 adoption.check_equal_batches(trainer, loader)
             return None
@@ -181,7 +191,9 @@ class ExactResumeBase:
             owner.session.use_for_training()
             self._accumulation = self._accumulation or trainer.accumulate_grad_batches
             transfer = adoption.open_session(trainer, owner.session, input_sharding, self._accumulation)
-            feed = TrainingFeed(loader, owner, transfer, partial(self._before_batch, trainer))
+            self._stop_steering()
+            self._steering = Steering(trainer, owner.session) if owner.session.is_shaped else None
+            feed = TrainingFeed(loader, owner, transfer, partial(self._before_batch, trainer), self._steering)
             if self._earlier:  # After a stop, the Trainer counts a part of an epoch as whole.
                 lightning.set_epoch(trainer, self._earlier.progress.epoch)
             if not self._saved:
@@ -233,7 +245,13 @@ class ExactResumeBase:
                 feed.close()
         self._feeds = [each for each in self._feeds if each in in_use]
 
+    def _stop_steering(self) -> None:
+        if self._steering:
+            self._steering.close()
+        self._steering = None
+
     def _let_go(self) -> None:
+        self._stop_steering()
         if self._run and self._run.is_open:
             self._run.close()
         for feed in self._feeds:

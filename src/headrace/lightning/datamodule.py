@@ -8,16 +8,18 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch.utils.data import Dataset
 
-from headrace.arguments import optional_number, true_or_false, whole_number
+from headrace.arguments import optional_number, step_number, true_or_false, whole_number
 from headrace.compat.lightning import redact_hyperparameters
 from headrace.datasets.base import CatalogDataset, catalog_of
+from headrace.datasets.buckets import Buckets
 from headrace.datasets.map_style import is_dataset
-from headrace.datasets.mixtures import CombinedStreamingDataset, checked_weights
+from headrace.datasets.mixtures import CombinedStreamingDataset, check_weight_options
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog
 from headrace.datasets.splits import split_map_style, train_test_split
@@ -25,6 +27,7 @@ from headrace.datasets.storing import StoredByArguments
 from headrace.datasets.streaming import StreamingDataset
 from headrace.datasets.tokens import TokensLoader
 from headrace.datasets.transforms import Function, Transform, as_functions
+from headrace.datasets.weights import weight_plan
 from headrace.errors import HeadraceError, brief
 from headrace.lightning.adoption import check_trainer_options
 from headrace.lightning.callback import ExactResumeBase
@@ -32,6 +35,8 @@ from headrace.lightning.classes import check_same_classes
 from headrace.lightning.redaction import as_hyperparameters, redact_saved_config
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.loader import StreamingDataLoader
+from headrace.loading.resumable import NoBatchYetError, StepTotals
+from headrace.loading.shaping import check_buckets
 from headrace.loading.state import max_block_of
 from headrace.loading.state_checks import checked_state
 from headrace.order.shuffle import Shuffle
@@ -46,6 +51,7 @@ if TYPE_CHECKING:
 # LightningCLI reads this. Without Path it would open every location, to see whether that holds a config. It turns
 # whatever reaches Path into a string, so that comes last.
 Split = str | Dataset | Sequence[str | Dataset | Path] | Path | None  # type: ignore[type-arg]
+NamedSplit = str | Dataset | Sequence[str | Dataset | Path] | dict[str, str | Dataset | Path] | Path | None  # type: ignore[type-arg]
 
 _MOST_DEFAULT_WORKERS = 8
 _ITEMS_LOOKED_AT = 100
@@ -68,12 +74,14 @@ class DataModuleBase(StoredByArguments):
     """Streams datasets into a Trainer, on any topology, and resumes exactly from `ckpt_path=`.
 
     Args:
-        train: A path or URL, a dataset, or a list of them to mix.
+        train: A path or URL, a dataset, or a list or dict of them to mix.
         val: The same. A list gives several validation sets, and so for `test` and `predict`.
         test: The data for `trainer.test`.
         predict: The data for `trainer.predict`.
         batch_size: The samples in one rank's batch.
-        global_batch_size: Instead of that, the samples in an optimizer step, over all ranks and accumulated batches.
+        global_batch_size: The samples in an optimizer step, over all ranks and accumulated batches, or `{step: size}`
+            for a ramp. Beside it, `batch_size` is the most for one device, and decides the accumulation.
+        buckets: A `Buckets`, to make each step of samples that are alike. Evaluation uses it too.
         eval_batch_size: One rank's batch outside training. By default, as in training.
         num_workers: Processes for each loader. By default, from the CPUs that this rank has.
         shuffle: True, False or a `Shuffle`, for training. True unless the dataset says otherwise.
@@ -88,7 +96,9 @@ class DataModuleBase(StoredByArguments):
         eval_collate_fn: Takes the place of `collate_fn` outside training.
         item_loader: `TokensLoader(block_size)`, for the paths and URLs.
         columns: The fields to decode, for the paths and URLs.
-        weights: The share of each of the `train` sources.
+        weights: The share of each of the `train` sources, in a list or by name, or `{step: weights}`.
+        interpolate: "linear" or "cosine" anneals from one step's weights to the next. By default they jump.
+        weight_by: With "tokens", the weights are shares of the tokens, and not of the samples.
         val_split: The fraction of each `train` source to hold out for validation.
         pad_last: Give every evaluation batch the full shape, as a dict with a boolean `sample_mask`.
         pin_memory: By default, when training on CUDA.
@@ -101,16 +111,19 @@ class DataModuleBase(StoredByArguments):
     _callback_type: ClassVar[type[ExactResumeBase]]
     _max_block = SPLIT_BLOCK
     _seed_samples = True
+    _buckets: Buckets | None = None
+    _weight_options: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(
         self,
-        train: Split = None,
+        train: NamedSplit = None,
         val: Split = None,
         test: Split = None,
         predict: Split = None,
         *,
         batch_size: int | None = None,
-        global_batch_size: int | None = None,
+        global_batch_size: int | dict[int | str, int] | None = None,
+        buckets: Buckets | None = None,
         eval_batch_size: int | None = None,
         num_workers: int | None = None,
         shuffle: bool | Shuffle | None = None,
@@ -124,11 +137,13 @@ class DataModuleBase(StoredByArguments):
         eval_collate_fn: Callable[[list[Any]], Any] | None = None,
         item_loader: TokensLoader | None = None,
         columns: list[str] | None = None,
-        weights: list[float] | None = None,
+        weights: list[float] | dict[int | str, Any] | None = None,
+        interpolate: str | None = None,
+        weight_by: str = "samples",
         val_split: float | None = None,
         pad_last: bool = False,
         pin_memory: bool | None = None,
-        skip_steps: dict[int, int] | None = None,
+        skip_steps: dict[int | str, int] | None = None,
         cache_dir: str | None = None,
         max_cache_size: int | str | None = None,
         storage_options: dict[str, Any] | None = None,
@@ -136,7 +151,9 @@ class DataModuleBase(StoredByArguments):
         arguments = {name: each for name, each in locals().items() if name not in ("self", "__class__")}
         attributes_before = set(vars(self))
         super().__init__()
-        Batching(batch_size=batch_size, global_batch_size=global_batch_size)
+        check_buckets(buckets, Batching.given(batch_size, global_batch_size))
+        check_weight_options(weights, interpolate, weight_by)
+        self._buckets, self._weight_options = buckets, {"interpolate": interpolate, "weight_by": weight_by}
         self.batch_size, self.global_batch_size = batch_size, global_batch_size
         self.eval_batch_size = optional_number("eval_batch_size", eval_batch_size)
         self.num_workers = optional_number("num_workers", num_workers, least=0)
@@ -188,6 +205,16 @@ class DataModuleBase(StoredByArguments):
         if not any(isinstance(each, ExactResumeBase) for each in trainer.callbacks):
             trainer.callbacks = [self._callback_type(), *trainer.callbacks]
 
+    @property
+    def ends_step(self) -> bool:
+        """As the training loader's."""
+        return self._training_loader().ends_step
+
+    @property
+    def step_totals(self) -> StepTotals:
+        """As the training loader's."""
+        return self._training_loader().step_totals
+
     def save_hyperparameters(self, *args: Any, **options: Any) -> None:
         """As Lightning's, but with no credentials and no dataset objects."""
         options["frame"] = options.get("frame") or inspect.stack(0)[1].frame
@@ -198,8 +225,10 @@ class DataModuleBase(StoredByArguments):
         """A new loader, at the start of the data. A Trainer moves it on from its checkpoint."""
         datasets = self._datasets("train")
         check_same_classes(datasets)
-        mixed = len(datasets) > 1 or self._weights is not None
-        dataset = CombinedStreamingDataset(datasets, weights=self._weights) if mixed else datasets[0]
+        dataset, given = datasets[0], self._splits["train"]
+        if len(datasets) > 1 or self._weights is not None or _is_named(given):
+            sources = dict(zip(given, datasets, strict=True)) if _is_named(given) else datasets
+            dataset = CombinedStreamingDataset(sources, weights=self._weights, **self._weight_options)
         unsaid = self._preferences.shuffle is None and catalog_of(dataset).preferences.shuffle is None
         loader = self._loader(
             dataset,
@@ -208,6 +237,7 @@ class DataModuleBase(StoredByArguments):
             batch_transform=self._train_batch_transforms,
             batch_size=self.batch_size,
             global_batch_size=self.global_batch_size,
+            buckets=self._buckets,
             shuffle=True if unsaid else self._preferences.shuffle,
             # The batch size finder stops only after it has tried a batch that is larger than the data.
             drop_last=False if self._tries_sizes and (self.batch_size or 0) > len(dataset) else None,
@@ -270,12 +300,17 @@ class DataModuleBase(StoredByArguments):
         trained = [each for each in self._train_loaders if each.session.has_trained]
         return next(reversed(trained or self._train_loaders), None)
 
+    def _training_loader(self) -> StreamingDataLoader:
+        if (loader := self._current_loader()) is None:
+            raise NoBatchYetError("The data module has made no training loader yet. Ask inside training_step.")
+        return loader
+
     def _running_trainer(self) -> "Trainer | None":
         return self.trainer if self.trainer and self.trainer.state.status == "running" else None
 
     def _check_trainer(self, trainer: "Trainer") -> None:
         if trainer.state.fn == "fit":
-            check_trainer_options(trainer, self.global_batch_size)
+            check_trainer_options(trainer, is_sized=bool(self.global_batch_size or self._buckets))
         self._tries_sizes = any(hasattr(each, "scale_batch_size") for each in trainer.callbacks)
         if self._tries_sizes and self.batch_size is None:
             raise HeadraceError(
@@ -303,8 +338,8 @@ class DataModuleBase(StoredByArguments):
     def _check_splits(self) -> None:
         splits = self._splits
         for name, split in splits.items():
-            if isinstance(split, Mapping):
-                raise HeadraceError(f"{name} is a dict. Give a list, and name sources with StreamingDataset(name=...).")
+            if isinstance(split, Mapping) and (name != "train" or not _is_named(split)):
+                raise HeadraceError(f"{name} is a dict. Give a list, or for train, {{name: path or dataset}}.")
             if isinstance(split, list | tuple) and not split:
                 raise HeadraceError(f"{name} is an empty list. Give a path, a dataset, or None.")
         if self._val_split is not None:
@@ -313,7 +348,7 @@ class DataModuleBase(StoredByArguments):
             if splits["val"] is not None or splits["train"] is None:
                 raise HeadraceError("val_split holds out a part of train, so give train, and not val as well.")
         if self._weights is not None:
-            checked_weights(self._weights, len(_as_list(splits["train"])))
+            weight_plan(self._weights, _names_in(splits["train"]), self._weight_options["interpolate"])
 
     def _datasets(self, name: str) -> list[Any]:
         if name in self._opened:
@@ -347,17 +382,28 @@ class DataModuleBase(StoredByArguments):
     def _evaluation_loaders(self, name: str) -> StreamingDataLoader | list[StreamingDataLoader]:
         if name != "predict":
             self._check_classes(name)
-        size = self.eval_batch_size or self.batch_size
-        if size is None and self.global_batch_size:
-            trainer = self._running_trainer()
-            parts = Topology.detect(trainer).world_size * (trainer.accumulate_grad_batches if trainer else 1)
-            size = max(1, self.global_batch_size // parts)
-        options = {"batch_size": size, "shuffle": False, "drop_last": False, "pad_last": self._pad_last}
+        options = self._evaluation_sizes() | {"shuffle": False, "drop_last": False, "pad_last": self._pad_last}
         hooks = {"collate_fn": self._eval_collate_fn, "batch_transform": self._eval_batch_transforms}
         loaders = [self._loader(dataset, self._eval_transforms, **options, **hooks) for dataset in self._datasets(name)]
         for loader in loaders:
             loader.session.batching = replace(loader.session.batching, repeats_first_epoch=True)
         return loaders[0] if len(loaders) == 1 else loaders
+
+    def _evaluation_sizes(self) -> dict[str, Any]:
+        """Evaluation has the training's buckets, unless those go by source, or by an array of the training samples."""
+        trainer, buckets, size = self._running_trainer(), self._buckets, self.eval_batch_size or self.batch_size
+        accumulate = trainer.accumulate_grad_batches if trainer else 1
+        if buckets and (isinstance(buckets.by, str) or callable(buckets.by)):
+            if size is None and buckets.has_sizes:
+                return {"buckets": buckets, "accumulate_grad_batches": accumulate}
+            buckets = None if buckets.budget else replace(buckets, sizes=None)
+        elif buckets and buckets.has_sizes and size is None:
+            raise HeadraceError("These buckets can't sort the data of an evaluation, so give eval_batch_size too.")
+        else:
+            buckets = None
+        if size is None and (smallest := Batching.given(None, self.global_batch_size).global_batch_size):
+            size = max(1, smallest // (Topology.detect(trainer).world_size * accumulate))
+        return {"buckets": buckets, "batch_size": size}
 
     def _loader(self, dataset: Any, transforms: Sequence[Function], **options: Any) -> StreamingDataLoader:
         on_cuda = self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.is_available()
@@ -377,16 +423,32 @@ class DataModuleBase(StoredByArguments):
         return min(_MOST_DEFAULT_WORKERS, usable_cpus(self.trainer.num_devices if self.trainer else 1) - 1)
 
 
+def _is_named(split: Any) -> bool:
+    return isinstance(split, Mapping) and bool(split) and all(map(_is_source, split.values()))
+
+
+def _is_source(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) or is_dataset(value)
+
+
+def _names_in(split: Any) -> list[str | None]:
+    if _is_named(split):
+        return list(split)
+    return [catalog_of(each).sources[0].name if isinstance(each, CatalogDataset) else None for each in _as_list(split)]
+
+
 def _as_list(split: Any) -> list[Any]:
     """A list of paths or datasets names sources. Any other list is itself a map-style dataset."""
+    if _is_named(split):
+        return list(split.values())
     first = split[:_ITEMS_LOOKED_AT] if isinstance(split, list | tuple) else ()
-    return list(split) if any(isinstance(each, str | os.PathLike) or is_dataset(each) for each in first) else [split]
+    return list(split) if any(map(_is_source, first)) else [split]
 
 
 def _checked_skips(skip_steps: Any) -> dict[int, int]:
     if not isinstance(skip_steps, Mapping | None):
         raise HeadraceError(f"skip_steps must be {{at_step: number of steps}}, but is {brief(skip_steps)}.")
     return {
-        whole_number("A step in skip_steps", at_step, least=0): whole_number("A count in skip_steps", steps)
+        step_number("A step in skip_steps", at_step): whole_number("A count in skip_steps", steps)
         for at_step, steps in (skip_steps or {}).items()
     }

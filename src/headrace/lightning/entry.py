@@ -30,6 +30,8 @@ class Entry:
     """The batches in a planned step."""
     batch_samples: int = 0
     """The samples in one batch of all ranks."""
+    epoch_batches: int = 0
+    """The length of this epoch, if steps differ in size."""
     changed_accumulation: int = 0
     """The Trainer's count, if a callback has changed it."""
     due: list[str] = field(default_factory=list)
@@ -53,7 +55,7 @@ class Entry:
         values = {each.name: saved[each.name] for each in fields(Entry)[1:] if each.name in saved}
         entry = Entry(progress=Progress(**counters), **values)
         whole_number("The checkpoint's accumulate", entry.accumulate)
-        for key in ("batch_samples", "changed_accumulation"):
+        for key in ("batch_samples", "epoch_batches", "changed_accumulation"):
             _count(key, getattr(entry, key))
         for key, kind in (("loaders", Mapping), ("due", str), ("waiting_schedulers", int), ("random", bytes)):
             _require(key, _are_all(getattr(entry, key), kind))

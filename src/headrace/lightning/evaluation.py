@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.lightning.feeds import Feed, Transfer
 from headrace.loading.resumable import Resumable
 from headrace.loading.session import Batches, Session
+from headrace.order.schedule import Position
 
 if TYPE_CHECKING:
     from headrace.compat.lightning import Trainer
@@ -35,10 +36,10 @@ class EvaluationFeed(Feed):
             trainer, {"test": "limit_test_batches", "predict": "limit_predict_batches"}.get(stage, "limit_val_batches")
         )
         reaches_end = limit >= (len(self) if isinstance(limit, int) else 1)
-        self._missing = schedule.repeats_in(session.plan.size) if reaches_end else 0
+        self._missing = schedule.repeats_from(Position()) if reaches_end else 0
         if self._missing and not lightning.is_plain_ddp(trainer):
             raise self._refusal(f"{type(trainer.strategy).__name__} needs every rank in every step")
-        if self._missing and stage != "predict" and session.plan.size < schedule.topology.world_size:
+        if self._missing and stage != "predict" and schedule.leaves_a_rank_out:
             raise self._refusal("Lightning can't combine the metrics of a rank that had none")
         self._indices: list[list[int]] | None = None
         if stage == "predict" and catalog.kind == "concatenated":  # Other mixtures have no indices.
@@ -69,7 +70,8 @@ class EvaluationFeed(Feed):
 
     def _without_repeats(self) -> Batches:
         with closing(self.session.batches(self.owner.make_batches)) as batches:
-            yield from (each for each in batches if each[0].real or self.session.batching.pad_last)
+            is_padded = self.session.schedule.pad_last
+            yield from (each for each in batches if each[0].real or is_padded)
 
     def _refusal(self, cause: str) -> HeadraceError:
         ranks = self.session.schedule.topology.world_size

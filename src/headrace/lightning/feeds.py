@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from headrace.lightning.steering import Steering
 from headrace.loading.resumable import HostedReader, Resumable
 from headrace.loading.session import Batches, Session
 from headrace.order.schedule import Ticket
@@ -49,10 +50,15 @@ class TrainingFeed(Feed):
     """Keeps the ticket of each batch that the Trainer has taken, until its step is committed."""
 
     def __init__(
-        self, loader: Any, owner: Resumable, transfer: Transfer | None, before_batch: Callable[[], None]
+        self,
+        loader: Any,
+        owner: Resumable,
+        transfer: Transfer | None,
+        before_batch: Callable[[], None],
+        steering: Steering | None,
     ) -> None:
         super().__init__(loader, owner, owner.session, transfer)
-        self._before_batch = before_batch
+        self._before_batch, self.steering = before_batch, steering
         self.taken: deque[Ticket] = deque()
         self.trained: Ticket | None = None
         """The last batch of the step under way that has been trained on."""
@@ -70,6 +76,9 @@ class TrainingFeed(Feed):
             self.taken.clear()
         for ticket, batch in self.session.rest_of_epoch(self._go_on):
             self.taken.append(ticket)
+            self.session.current = ticket
+            if self.steering:
+                self.steering.before_batch(ticket)
             yield batch
             self._before_batch()
 

@@ -17,7 +17,6 @@ from headrace.lightning.feeds import TrainingFeed
 from headrace.lightning.training import TrainingRun
 from headrace.loading.resuming import OtherDataError, OtherSourceError
 from headrace.loading.state_checks import checked_state
-from headrace.order.schedule import Position
 
 if TYPE_CHECKING:
     from headrace.compat.lightning import Trainer
@@ -46,7 +45,7 @@ def load_positions(trainer: Trainer, feeds: Sequence[TrainingFeed], entry: Entry
             log.info("The training data is new from step %d, and starts at its beginning.", trainer.global_step)
             progress = replace(progress, epoch=progress.epoch + bool(progress.batches), batches=0)
             feed.session.open(replace(feed.session.host, seed=state.seed))
-            feed.session.move_to(Position(epoch=progress.epoch, step=trainer.global_step))
+            feed.session.start_at(progress.epoch, trainer.global_step)
         if entry.version == 1 and trainer.lightning_module.automatic_optimization:
             feed.session.count_steps_from(trainer.global_step)
     if progress == entry.progress and progress.batches:
@@ -83,9 +82,12 @@ def _recounted(trainer: Trainer, feeds: Sequence[TrainingFeed], entry: Entry, ep
         return replace(progress, epoch=progress.epoch + position.epoch - epoch, batches=0)
     if is_alone and not offset:  # The data has changed so that its epoch starts again.
         return replace(progress, batches=0)
+    if steering := feeds[0].steering:
+        done, length = (progress.batches, entry.epoch_batches) if entry.epoch_batches else (offset, session.plan.size)
+        return replace(progress, batches=steering.resume_epoch(done, length))
     was, now = entry.batch_samples or step_size // entry.accumulate, schedule.global_batch // schedule.accumulate
     in_step, batches = schedule.accumulate * (session.host.window or 1), progress.batches
-    if (was, entry.accumulate) != (now, schedule.accumulate):
+    if (was, entry.accumulate) != (now, schedule.accumulate) or entry.epoch_batches:
         batches = (offset if is_alone else batches * was) // now // in_step * in_step
     most = int(trainer.num_training_batches) - schedule.batches_in(schedule.samples_left(position))
     if is_alone and session.host.batch_limit is None and batches > most:

@@ -114,12 +114,14 @@ class TrainingRun:
         if self._has_stepped:  # As in lr_scheduler_step, or in a signal's handler.
             self._count_batch()
         schedule, counts = self.feeds[0].session.schedule, self._count_schedulers()
-        accumulation = self._trainer.accumulate_grad_batches
+        steering = self.feeds[0].steering
+        accumulation = self._first_accumulation if steering else self._trainer.accumulate_grad_batches
         return Entry(
             progress=self.progress,
             loaders=[feed.session.state.to_dict() for feed in self.feeds],
             accumulate=schedule.accumulate,
             batch_samples=schedule.global_batch // schedule.accumulate,
+            epoch_batches=steering.length if steering else 0,
             changed_accumulation=0 if accumulation == self._first_accumulation else accumulation,
             due=[each for each in DUE_WORK if each in self._due],
             waiting_schedulers=[number for number, each in enumerate(counts) if each == self._scheduler_counts[number]],
@@ -141,11 +143,11 @@ class TrainingRun:
     def _open(self, feed: TrainingFeed) -> None:
         """Steps stay planned as they were, or batch by batch, and the session merges them as the optimizer steps."""
         host, count = feed.session.host, int(min(self._trainer.num_training_batches, len(feed)))
-        host = replace(host, commits=True, batch_limit=count if count < len(feed) else None)
+        host = replace(host, commits=True, batch_limit=count if count < len(feed) and not feed.steering else None)
         if self._automatic:
             host = replace(host, accumulate=self._first_accumulation, window=1)
         if self._automatic and self._accumulation != self._first_accumulation:
-            if feed.session.batching.global_batch_size:
+            if feed.session.batching.global_batch_size or feed.steering:
                 raise HeadraceError(
                     f"A callback changes accumulate_grad_batches to {self._accumulation}, which would change the "
                     f"global_batch_size. Give batch_size={feed.session.batch_size} in its place."

@@ -45,8 +45,7 @@ def check_ranks_agree(host: Trainer | Fabric, session: Session) -> None:
     """All ranks call this, and all raise or none. A user who states the topology may mean them to differ."""
     if session.plan.preferences.topology is not None or not _has_other_ranks(host):
         return
-    state = session.state.to_dict()
-    facts = (session.plan.preferences.seed, state["sources"], (session.schedule.global_batch, len(session)))
+    facts = (session.plan.preferences.seed, session.mix, (session.schedule.global_batch, len(session)))
     everyone = gather(host, [zlib.crc32(ascii(fact).encode()) >> 8 for fact in facts])
     for (what, advice), column in zip(_ADVICE.items(), zip(*everyone, strict=True), strict=True):
         odd = [rank for rank, digest in enumerate(column) if digest != column[0]]
@@ -64,7 +63,7 @@ def check_same_pass(session: Session) -> None:
     """
     if session.plan.preferences.topology is not None or not torch_distributed.is_initialized():
         return
-    run = (session.state.to_dict()["sources"], session.plan.seed, session.batching, session.resumed_at)
+    run = (session.mix.sources, session.mix.stage, session.plan.seed, session.batching, session.resumed_at)
     key, epoch = f"headrace/pass/{zlib.crc32(ascii(run).encode())}", session.position.epoch % _MOST_RANKS
     _passes[key] += 1
     # The store's compare_set would be simpler, but crashes torch 2.1.

@@ -10,7 +10,7 @@ from headrace.compat import lightning, xla
 from headrace.errors import HeadraceError
 from headrace.loading.agreement import seed_of_rank_zero
 from headrace.loading.hosts import Host
-from headrace.loading.resumable import HostedReader, Resumable
+from headrace.loading.resumable import HostedReader, Resumable, StepTotals
 from headrace.loading.session import Batches, Session
 from headrace.loading.transfer import splits_batch_over_all_devices, to_xla_device
 from headrace.order.schedule import Position
@@ -53,6 +53,15 @@ class LoaderOnFabric:
     @property
     def dataset(self) -> Any:
         return self.loader.dataset
+
+    @property
+    def ends_step(self) -> bool:
+        return bool(self.loader.ends_step)
+
+    @property
+    def step_totals(self) -> StepTotals:
+        totals: StepTotals = self.loader.step_totals
+        return totals
 
     def __len__(self) -> int:
         return len(self._session())

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from headrace.arguments import optional_number, whole_number
-from headrace.errors import HeadraceError
+from headrace.arguments import by_step, optional_number, whole_number
+from headrace.order.shaped import Ramp
 from headrace.topology import Topology
-
-MAX_GLOBAL_BATCH = 1 << 26
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,34 +34,39 @@ class Batching:
     """How the user wants the stream cut up."""
 
     batch_size: int | None = None
+    """Beside a global size it is a ceiling."""
     global_batch_size: int | None = None
+    """With a ramp, the smallest."""
+    ramp: Ramp = ()
     accumulate: int = 1
     pad_last: bool = False
     skips: Mapping[int, int] = field(default_factory=dict)
     repeats_first_epoch: bool = False
     """For evaluation, which should see the same samples and augmentations every time."""
 
-    def __post_init__(self) -> None:
-        for name in ("batch_size", "global_batch_size"):
-            object.__setattr__(self, name, optional_number(name, getattr(self, name)))
-        object.__setattr__(self, "accumulate", whole_number("accumulate_grad_batches", self.accumulate))
-        if self.batch_size and self.global_batch_size:
-            raise HeadraceError(
-                "Give batch_size (for one rank and micro-batch) or global_batch_size (for a whole step), not both."
-            )
+    @staticmethod
+    def given(batch_size: Any, global_batch_size: Any, accumulate: Any = 1, *, pad_last: bool = False) -> "Batching":
+        """From the user's arguments."""
+        ramp: Ramp = ()
+        if isinstance(global_batch_size, Mapping):
+            entries = by_step("global_batch_size", global_batch_size)
+            ramp = tuple((step, whole_number(f"global_batch_size[{step}]", size)) for step, size in entries)
+            global_batch_size = min(size for _, size in ramp)
+        return Batching(
+            batch_size=optional_number("batch_size", batch_size),
+            global_batch_size=optional_number("global_batch_size", global_batch_size),
+            ramp=ramp if len(ramp) > 1 else (),
+            accumulate=whole_number("accumulate_grad_batches", accumulate),
+            pad_last=pad_last,
+        )
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "global_batch_size": dict(self.ramp) or self.global_batch_size}
+
+    @property
+    def ceiling(self) -> int:
+        return (self.batch_size or 0) if self.global_batch_size else 0
 
     def global_batch(self, world_size: int, accumulate: int) -> int:
-        parts = world_size * accumulate
-        size = self.global_batch_size or (self.batch_size or 1) * parts
-        if size % parts:
-            nearest = " or ".join(str(each) for each in (size - size % parts, size + -size % parts) if each)
-            raise HeadraceError(
-                f"global_batch_size={size} can't be divided among {world_size} rank(s) with {accumulate} "
-                f"accumulated batch(es) each. Use a multiple of {parts}, such as {nearest}."
-            )
-        if size > MAX_GLOBAL_BATCH:
-            raise HeadraceError(
-                f"A step of {size:,} samples is over the limit of {MAX_GLOBAL_BATCH:,}. Batch sizes count samples, "
-                "not tokens."
-            )
-        return size
+        return self.global_batch_size or (self.batch_size or 1) * world_size * accumulate

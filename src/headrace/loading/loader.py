@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, de
 from headrace.arguments import optional_number, true_or_false, whole_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import catalog_of
+from headrace.datasets.buckets import Buckets
 from headrace.datasets.planning import Plan, checked_preferences
 from headrace.datasets.sources import Catalog
 from headrace.datasets.transforms import Transform, as_functions
@@ -21,6 +22,7 @@ from headrace.loading.making.batches import BatchMaker, Collate
 from headrace.loading.making.supply import MakingOptions
 from headrace.loading.resumable import Resumable
 from headrace.loading.session import Batches, Session
+from headrace.loading.shaping import with_buckets
 from headrace.order.schedule import Position
 from headrace.order.shuffle import Shuffle
 from headrace.topology import Topology
@@ -61,7 +63,9 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
     Args:
         dataset: One of headrace's datasets, or any map-style one.
         batch_size: The samples in one rank's batch. 1 if no size is given.
-        global_batch_size: Instead of that, the samples in an optimizer step, over all ranks and accumulated batches.
+        global_batch_size: The samples in an optimizer step, over all ranks and accumulated batches, or `{step: size}`
+            for a ramp. Beside it, `batch_size` is the most for one device, and decides the accumulation.
+        buckets: A `Buckets`, to make each step of samples that are alike, such as in length.
         accumulate_grad_batches: The batches of one rank in a step. A Trainer supplies its own count.
         shuffle: True, False or a `Shuffle`. By default the dataset's, as are `seed`, `drop_last` and `topology`.
         seed: Decides the order and every random transform. By default, the value of `seed_everything` under a
@@ -88,7 +92,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         dataset: Any,
         batch_size: int | None = None,
         *,
-        global_batch_size: int | None = None,
+        global_batch_size: int | Mapping[int, int] | None = None,
+        buckets: Buckets | None = None,
         accumulate_grad_batches: int = 1,
         shuffle: bool | Shuffle | None = None,
         seed: int | None = None,
@@ -128,13 +133,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         as_functions("batch_transform", batch_transform)
         self.batch_transform, self.seed_samples = batch_transform, true_or_false("seed_samples", seed_samples)
         asked = checked_preferences(shuffle, seed, False if pad_last else drop_last, topology)
-        batching = Batching(
-            batch_size=batch_size,
-            global_batch_size=global_batch_size,
-            accumulate=accumulate_grad_batches,
-            pad_last=pad_last,
-        )
-        self.start_session(Session(Plan(self._catalog(dataset), asked), batching))
+        batching = Batching.given(batch_size, global_batch_size, accumulate_grad_batches, pad_last=pad_last)
+        self.start_session(Session(with_buckets(Plan(self._catalog(dataset), asked), buckets, batching), batching))
         has_workers = whole_number("num_workers", num_workers, least=0) > 0
         super().__init__(
             dataset,
@@ -154,8 +154,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         # Lightning copies a loader by passing its attributes to __init__. DataLoader forbids setting some of these.
         vars(self).update(
             vars(asked),
-            batch_size=batching.batch_size,
-            global_batch_size=batching.global_batch_size,
+            **batching.arguments,
+            buckets=buckets,
             accumulate_grad_batches=batching.accumulate,
             pad_last=pad_last,
             batch_sampler=_BatchSizes(self.session),
@@ -189,7 +189,8 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
         """
         session = self.session
         session.follow(self._catalog(self.dataset))
-        ticket, masks = session.ticket_at(step, part), session.batching.pad_last
+        ticket = session.ticket_at(step, part)
+        masks = session.schedule.pad_last if session.is_shaped else session.batching.pad_last
         hooks = self.collate_fn, self.batch_transform
         maker = BatchMaker(session.plan.catalog, session.stream, *hooks, masks=masks, seed_samples=self.seed_samples)
         return maker.make_one(ticket)

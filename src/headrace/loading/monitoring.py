@@ -5,11 +5,9 @@ import time
 from collections import Counter
 from typing import Any
 
-import numpy as np
-
 from headrace.errors import log
 from headrace.loading.making.statistics import STAGES
-from headrace.loading.resuming import drawn_by_now
+from headrace.loading.seen import passes
 from headrace.loading.session import Session
 from headrace.system.meter import meter
 
@@ -37,7 +35,8 @@ class Gauge:
     def add_batch(self, idle_seconds: float) -> None:
         """The training loop has a batch, after so long without one."""
         self._idle += idle_seconds
-        self._samples += self.session.schedule.global_batch / self.session.schedule.accumulate
+        if ticket := self.session.current:
+            self._samples += ticket.shape.samples / ticket.shape.batches
         if self._last is None:  # Starting up is not what the user can tune.
             self._last = self._totals()
 
@@ -57,16 +56,23 @@ class Gauge:
             "retries": now["retries"],
             "replaced_samples": self._statistics.replacements.replaced,
         }
-        if tokens := self._tokens_per_sample():
-            metrics["tokens_per_second"] = metrics["samples_per_second"] * tokens
-        for number, (source, passes) in enumerate(
-            zip(self.session.plan.catalog.sources, _passes(self.session), strict=True)
-        ):
-            metrics[f"passes/{re.sub(r'[^A-Za-z0-9_.-]', '_', source.name or f'source_{number}')}"] = passes
+        state, sources = self.session.state, self.session.plan.catalog.sources
+        counts = {key: each for key, *each in state.seen or ()}
+        samples, tokens = (sum(each[row] for each in counts.values()) for row in (0, 1))
+        samples //= len(sources) if state.mix.kind == "parallel" else 1
+        metrics["samples_seen"] = samples
+        if tokens:
+            metrics |= {"tokens_seen": tokens, "tokens_per_second": since["tokens"] / seconds}
+        rows = zip(sources, self.session.stream.tracks, passes(state, self.session.stream), strict=True)
+        for number, (source, track, count) in enumerate(rows):
+            name, (own_samples, own_tokens) = _metric_name(source.name, number), counts.get(track.key, (0, 0))
+            metrics |= {f"passes/{name}": count, f"samples_seen/{name}": own_samples}
+            metrics |= {f"tokens_seen/{name}": own_tokens} if tokens else {}
         return {f"data/{name}": float(value) for name, value in metrics.items()}
 
     def _totals(self) -> Counter[str]:
         own: dict[str, Any] = {"seconds": time.perf_counter(), "idle": self._idle, "samples": self._samples}
+        own["tokens"] = sum(tokens for _, _, tokens in self.session.state.seen or ())
         return Counter({**meter.counts(), **self._statistics.seconds, **own, "waited": self._statistics.waited})
 
     def _judge(self, since: Counter[str]) -> None:
@@ -81,25 +87,9 @@ class Gauge:
                 f"stage is {self.bottleneck}. {_ADVICE[self.bottleneck]}"
             )
 
-    def _tokens_per_sample(self) -> float:
-        catalog = self.session.plan.catalog
-        sizes = [getattr(source, "block_size", None) or 0 for source in catalog.sources]
-        if catalog.kind == "parallel":
-            return sum(sizes)
-        return float(np.average(sizes, weights=catalog.weights or [source.count for source in catalog.sources]))
 
-
-def _passes(session: Session) -> list[float]:
-    """How many times each source has been gone through."""
-    stream, position = session.stream, session.position
-    if not stream.endless:
-        return [position.epoch + position.offset / stream.size(position.epoch)] * len(stream.tracks)
-    passes = []
-    for track, counts in zip(stream.tracks, drawn_by_now(session.state), strict=False):
-        total = counts if isinstance(counts, int) else sum(counts)
-        stretch = next((each for each in reversed(track.stretches) if each.start <= total), track.stretches[0])
-        passes.append(stretch.first_pass + (total - stretch.start) / stretch.size)
-    return passes
+def _metric_name(name: str | None, number: int) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name or f"source_{number}")
 
 
 def seconds_by_stage(seconds: Any, *, downloads: bool) -> dict[str, float]:

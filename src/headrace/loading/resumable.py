@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
@@ -15,6 +15,16 @@ from headrace.loading.exactness import StateGuard
 from headrace.loading.session import Batches, Session
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Position, Ticket
+
+
+class StepTotals(NamedTuple):
+    samples: int
+    length: float | None
+    """The sum of the buckets' key, such as tokens or seconds. None without such a key."""
+
+
+class NoBatchYetError(HeadraceError, AttributeError):
+    """Tools that list an object's attributes pass over it."""
 
 
 class Resumable(StoredByArguments):
@@ -49,6 +59,22 @@ class Resumable(StoredByArguments):
     def __len__(self) -> int:
         """The batches that every rank takes in a whole epoch, wherever the position is."""
         return len(self.session)
+
+    @property
+    def ends_step(self) -> bool:
+        """Whether the latest batch is the last of its step, so that the optimizer should step after it."""
+        return self._latest_ticket("ends_step").after is not None
+
+    @property
+    def step_totals(self) -> StepTotals:
+        """The size of the latest batch's whole step, over all ranks, to weigh the loss with."""
+        shape = self._latest_ticket("step_totals").shape
+        return StepTotals(shape.samples, shape.length)
+
+    def _latest_ticket(self, name: str) -> Ticket:
+        if self.session.current is None:
+            raise NoBatchYetError(f"{name} describes the latest batch, and there has been none. Read it in the loop.")
+        return self.session.current
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last whole step. It is the same on every rank, and loads on any topology."""

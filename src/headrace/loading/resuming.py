@@ -1,21 +1,28 @@
 """Fits a saved state to the data that is given now, which may have grown or be mixed otherwise."""
 
 import heapq
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from headrace.datasets.planning import Plan
-from headrace.datasets.sources import IndexedSource, Source, fingerprints_of_starts
+from headrace.datasets.recutting import BLOCK_SIZE_IN_A_FORM, at_block_size
+from headrace.datasets.sources import IndexedSource, Source, StoredSource, fingerprints_of_starts
+from headrace.datasets.weights import WeightPlan
 from headrace.errors import HeadraceError, log, warn
+from headrace.loading.open_steps import saved_buckets, with_open_steps
 from headrace.loading.recounting import why_recounted
-from headrace.loading.state import Anchor, Mix, SavedSource, State, splits_of
+from headrace.loading.recutting import recut_concatenation, recut_endless
+from headrace.loading.staging import check_past_weights, reordered
+from headrace.loading.state import Anchor, Mix, SavedSource, Staging, State, splits_of
 from headrace.order.depleted import MAX_DEPLETED_EPOCH, Depleted
 from headrace.order.integers import hash_key
-from headrace.order.mixing import MIX_LANES, draws_by_lane, has_lanes
+from headrace.order.mixing import Drawn, draws_by_lane, has_lanes, span_of
 from headrace.order.schedule import Position
-from headrace.order.streams import Stretch, Track, stage_mixer
+from headrace.order.streams import Stretch, Track
+from headrace.order.weighted import Mixers, Stage
 
 _MOST_CHANGES_LOGGED = 50
 _START_ANEW = "To train on this data from its start, load only the model's weights."
@@ -54,7 +61,15 @@ def fresh_state(plan: Plan) -> State:
     catalog = plan.catalog
     sources = list(map(SavedSource.of, catalog.sources, plan.fresh_tracks()))
     mix = Mix(kind=catalog.kind, epoch_size=catalog.size, stage=0, sources=sources)
+    mix = replace(mix, staging=_first_staging(plan, mix), buckets=saved_buckets(plan, sources))
     return State(seed=plan.seed, position=Position(), anchor=Anchor(), mix=mix, order=plan.order)
+
+
+def _first_staging(plan: Plan, mix: Mix) -> Staging | None:
+    """The later stages are placed once the size of a step is known."""
+    if (given := plan.catalog.weight_plan) is None:
+        return None
+    return Staging(given, (Stage(0, 0, tuple(plan.catalog.in_samples(given.keys[0][1]))),))
 
 
 def resumed_state(saved: State, plan: Plan) -> State:
@@ -65,7 +80,8 @@ def resumed_state(saved: State, plan: Plan) -> State:
             f"order. Pass seed={saved.seed}. {_START_ANEW}"
         )
     changes: list[str] = []
-    saved = _with_recounted_sources(saved, plan, changes)
+    original, saved = saved, _with_recounted_sources(saved, plan, changes)
+    saved = _with_other_block_sizes(saved, plan, changes)
     if saved.mix.kind != plan.catalog.kind:
         saved = _as_weighted(saved, plan)
         changes.append("the sources now have weights")
@@ -76,6 +92,7 @@ def resumed_state(saved: State, plan: Plan) -> State:
             _check_splits(source, entry)
     resume = _resume_concatenation if plan.catalog.kind == "concatenated" else _resume_endless
     state = resume(saved, plan, matches, changes)
+    state = with_open_steps(state, original, plan, changes)
     changes += _changed_exclusions(saved, plan, matches)
     if not changes:
         return state
@@ -124,6 +141,48 @@ def _with_recounted_sources(saved: State, plan: Plan, changes: list[str]) -> Sta
             entries[number] = replace(entries[number], track=replace(entries[number].track, drawn=drawn))
     mix = replace(saved.mix, sources=entries, stage=saved.mix.stage + 1)
     return replace(saved, position=saved.position._replace(drawn=0), mix=mix)
+
+
+def _with_other_block_sizes(saved: State, plan: Plan, changes: list[str]) -> State:
+    resized, sources = {}, plan.catalog.sources
+    forms = {(source.name, source.form) for source in sources}
+    for number, entry in enumerate(saved.mix.sources):
+        sizes = BLOCK_SIZE_IN_A_FORM.findall(entry.form)
+        if not sizes or (entry.name, entry.form) in forms or entry.track.removed_at is not None:
+            continue
+        taken = {place for place, _ in resized.values()}
+        for place, source in enumerate(sources):
+            if place in taken or source.form == entry.form or _but_for_sizes(source.form) != _but_for_sizes(entry.form):
+                continue
+            old = at_block_size(source, int(sizes[-1]))
+            if old is None and source.name == entry.name:
+                raise OtherSourceError(_why_not_recut(source, entry))
+            if old and entry.name in (None, source.name) and not _difference(old, entry):
+                changes.append(f"{source.label} is read as {source.form}, and was read as {entry.form}")
+                resized[number] = place, old
+                break
+    if not resized:
+        return saved
+    if saved.mix.kind == "concatenated":
+        return recut_concatenation(saved, plan, resized, changes)
+    return recut_endless(saved, plan, resized, drawn_by_now(saved), changes)
+
+
+def _but_for_sizes(form: str) -> str:
+    """Digests go too, since those of a view over blocks depend on their size."""
+    return re.sub(r"\(.*?\)", "()", form)
+
+
+def _why_not_recut(source: Source, entry: SavedSource) -> str:
+    cause = f"{source.label} is not the data that this state was saved with: {_difference(source, entry)}."
+    if BLOCK_SIZE_IN_A_FORM.findall(source.form) == BLOCK_SIZE_IN_A_FORM.findall(entry.form):
+        return f"{cause} Use the same view. {_START_ANEW}"
+    if isinstance(source, StoredSource) and (source.view.description or source.resampling):
+        return (
+            f"{cause} A split or another view of blocks would hold other tokens at another size, and could move "
+            f"validation tokens into training. Split the documents, and then call blocks(). {_START_ANEW}"
+        )
+    return f"{cause} Packed blocks can't be cut again. Keep their size. {_START_ANEW}"
 
 
 def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted: bool) -> list[SavedSource | None]:
@@ -203,23 +262,30 @@ def _resume_concatenation(saved: State, plan: Plan, matches: list[SavedSource | 
         tracks = [entry.track for entry in matches if entry]
         return replace(saved, mix=replace(saved.mix, sources=[*map(SavedSource.of, sources, tracks), *removed]))
     changes[:] = changes or ["the sources were reordered"]
-    gaps = _gaps_left_by(removed, saved)
+    gaps, has_begun = _gaps_left_by(removed, saved), _has_begun(saved)
     if gaps is None:
         warn(
             f"The order of epoch {position.epoch} can't be known without {removed[0].label}, so that epoch starts "
             "again. To keep every source's place, remove sources between epochs, or use a mixture with weights."
         )
-        position, gaps = position._replace(offset=0), []
-    from_epoch = position.epoch + bool(position.offset)
+        position, gaps, has_begun = position._replace(offset=0), [], False
+    from_epoch = position.epoch + has_begun
     changes.append(f"this applies from epoch {from_epoch}")
     tracks = []
     for entry, track in zip(matches, fresh, strict=True):
-        under_way = entry.track.stretch_for(position.epoch) if entry and position.offset else None
+        under_way = entry.track.stretch_for(position.epoch) if entry and has_begun else None
         following = track.stretches[0]._replace(first_pass=from_epoch)
         stretches = (under_way._replace(first_pass=position.epoch), following) if under_way else (following,)
         tracks.append(replace(entry.track if entry else track, stretches=stretches))
     mix = replace(saved.mix, epoch_size=plan.catalog.size, sources=[*map(SavedSource.of, sources, tracks), *gaps])
     return replace(saved, position=position, mix=mix)
+
+
+def _has_begun(saved: State) -> bool:
+    """Whether a concatenation's epoch has."""
+    return bool(saved.position.offset) or any(
+        each.track.is_recut_in(saved.position.epoch) for each in saved.mix.sources
+    )
 
 
 def _gaps_left_by(removed: list[SavedSource], saved: State) -> list[SavedSource] | None:
@@ -229,7 +295,7 @@ def _gaps_left_by(removed: list[SavedSource], saved: State) -> list[SavedSource]
     parts = [(entry, each) for entry, each in parts if entry.track.removed_at is None or each.first_pass == epoch]
     gone = set(map(id, removed))
     gaps = [(entry, stretch) for entry, stretch in parts if id(entry) in gone]
-    if not offset or not gaps:
+    if not _has_begun(saved) or not gaps:
         return []
     shuffling = gaps[0][1].shuffling
     too_large = sum(stretch.size for _, stretch in parts) > MAX_DEPLETED_EPOCH
@@ -258,7 +324,9 @@ def _resume_endless(saved: State, plan: Plan, matches: list[SavedSource | None],
     removed = _without(saved.mix.sources, matches)
     changes += [f"{entry.label} was removed" for entry in removed if entry.track.weight]
     totals = sum(entry.track.weight for entry in saved.mix.sources), sum(track.weight for track in fresh)
-    new_stage = bool(changes)
+    new_stage, places = bool(changes), {id(entry): place for place, entry in enumerate(saved.mix.sources)}
+    check_past_weights(saved, plan.catalog, [places.get(id(entry)) for entry in matches])
+    looks_back = bool(saved.position.filling and plan.sorting)
     tracks, used_keys = [], {entry.track.key for entry in saved.mix.sources}
     for source, entry, track in zip(sources, matches, fresh, strict=True):
         changes += _changes_of(source, entry, track)
@@ -267,14 +335,23 @@ def _resume_endless(saved: State, plan: Plan, matches: list[SavedSource | None],
             tracks.append(replace(track, key=hash_key(track.key, saved.mix.stage)) if track.key in used_keys else track)
             continue
         before, now = entry.track.weight / totals[0], track.weight / totals[1]
-        if before != now and plan.catalog.kind == "weighted":
+        if before != now and plan.catalog.kind == "weighted" and not plan.catalog.weight_plan:
             changes.append(f"the share of {source.label} went from {before:.4%} to {now:.4%}")
-        stretches = _stretches_going_on(entry.track.stretches, track.stretches[0], drawn[id(entry)])
+        stretches = _stretches_going_on(entry.track, track.stretches[0], drawn[id(entry)], keeps_all=looks_back)
         tracks.append(replace(entry.track, stretches=stretches, weight=track.weight))
     if plan.catalog.size != saved.mix.epoch_size:
         changes.append(f"an epoch has {plan.catalog.size:,} samples, and had {saved.mix.epoch_size:,}")
     entries = [*map(SavedSource.of, sources, tracks), *(replace(e, track=replace(e.track, weight=0)) for e in removed)]
     mix = replace(saved.mix, epoch_size=plan.catalog.size, sources=entries)
+    if saved.mix.staging or plan.catalog.weight_plan or (new_stage and looks_back):
+        # Positions keep their meaning then, and the session adds the stages ahead.
+        weights = tuple(entry.track.weight for entry in saved.mix.sources)
+        staging = saved.mix.staging or Staging(WeightPlan(((0, weights),)), (Stage(0, 0, weights),))
+        staging = reordered(staging, [places.get(id(entry)) for entry in (*matches, *removed)])
+        given = [(step, each[: len(sources)]) for step, each in staging.plan.keys], staging.plan.curve
+        if plan.catalog.weight_plan and given != (list(plan.catalog.weight_plan.keys), plan.catalog.weight_plan.curve):
+            changes.append("the weights of the steps ahead are others")
+        return replace(saved, mix=replace(mix, staging=staging))
     if not new_stage:
         return replace(saved, mix=mix)
     for number, entry in enumerate([*matches, *removed]):
@@ -292,29 +369,25 @@ def _changes_of(source: Source, entry: SavedSource | None, fresh: Track) -> list
     return [] if old.shuffling == new.shuffling else [f"{source.label} is shuffled otherwise from its next pass"]
 
 
-def drawn_by_now(saved: State) -> list[int | tuple[int, ...]]:
+def drawn_by_now(saved: State) -> list[Drawn]:
     """Each saved source's draws, with those of the current stage added."""
     tracks = [entry.track for entry in saved.mix.sources]
     if saved.mix.kind == "parallel":
         return [int(np.sum(track.drawn)) + saved.position.drawn * track.weight for track in tracks]
-    active, mixer = stage_mixer(saved.seed, tracks, saved.mix.stage)
-    counts = np.zeros((len(tracks), MIX_LANES), np.int64)
-    counts[active] = mixer.counts(saved.position.drawn)
+    counts = Mixers(saved.seed, tracks, saved.mix.stage, saved.mix.stages).counts(saved.position.drawn)
     return [
         track.drawn + int(lanes.sum()) if isinstance(track.drawn, int) else tuple((lanes + track.drawn).tolist())
         for track, lanes in zip(tracks, counts, strict=True)
     ]
 
 
-def _stretches_going_on(old: Sequence[Stretch], new: Stretch, drawn: int | tuple[int, ...]) -> tuple[Stretch, ...]:
+def _stretches_going_on(track: Track, new: Stretch, drawn: Drawn, *, keeps_all: bool) -> tuple[Stretch, ...]:
     """The passes that any lane has begun end as they were planned, and `new` follows them."""
+    old = track.stretches
     if (old[-1].size, old[-1].shuffling) == (new.size, new.shuffling):
         return tuple(old)
-    if isinstance(drawn, int):
-        hindmost = foremost = drawn
-    else:
-        upcoming = np.array(drawn) * MIX_LANES + np.arange(MIX_LANES)
-        hindmost, foremost = int(upcoming.min()), max(0, int(upcoming.max()) - MIX_LANES + 1)
+    hindmost, foremost = span_of(drawn)
+    foremost = max(foremost, int(track.is_recut_in(old[0].first_pass)))
     begun = [each for each in old if each.start < foremost]
     if not begun:
         return (new._replace(first_pass=old[0].first_pass, start=old[0].start),)
@@ -322,15 +395,15 @@ def _stretches_going_on(old: Sequence[Stretch], new: Stretch, drawn: int | tuple
     begun.append(
         new._replace(first_pass=begun[-1].first_pass + passes, start=begun[-1].start + passes * begun[-1].size)
     )
-    return tuple(begun[max(0, sum(each.start <= hindmost for each in begun) - 1) :])
+    return tuple(begun if keeps_all else begun[max(0, sum(each.start <= hindmost for each in begun) - 1) :])
 
 
 def _as_weighted(saved: State, plan: Plan) -> State:
     """A run on one source, or one between two epochs, restated as the start of a weighted stage."""
     position, entries = saved.position, saved.mix.sources
-    if not position.offset:
+    if not _has_begun(saved):
         entries = [entry for entry in entries if entry.track.removed_at is None]
-    if (saved.mix.kind, plan.catalog.kind) != ("concatenated", "weighted") or (position.offset and len(entries) > 1):
+    if (saved.mix.kind, plan.catalog.kind) != ("concatenated", "weighted") or (_has_begun(saved) and len(entries) > 1):
         raise OtherDataError(
             f"This state is of a {saved.mix.kind} dataset, and its place has no meaning in a {plan.catalog.kind} one. "
             "Keep the kind of mixture (weights=[1] works for one source); an unweighted one can take on weights "
@@ -341,7 +414,9 @@ def _as_weighted(saved: State, plan: Plan) -> State:
         current = (entry.track.stretch_for(position.epoch) or entry.track.stretches[0])._replace(start=0)
         by_lane = current.shuffling is not None and has_lanes(current.size)
         drawn = tuple(draws_by_lane(position.offset).tolist()) if by_lane else position.offset
-        stretches = (current._replace(first_pass=position.epoch),)
-        restated.append(replace(entry, track=replace(entry.track, stretches=stretches, weight=1, drawn=drawn)))
+        stretches = [current._replace(first_pass=position.epoch)]
+        if entry.track.is_recut_in(position.epoch):
+            stretches.append(entry.track.stretches[-1]._replace(start=current.size))
+        restated.append(replace(entry, track=replace(entry.track, stretches=tuple(stretches), weight=1, drawn=drawn)))
     mix = replace(saved.mix, kind="weighted", sources=restated)
     return replace(saved, position=position._replace(drawn=0), mix=mix)

@@ -24,7 +24,7 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
     Args:
         data: The dataset, or its length.
         batch_size: The indices in one rank's batch.
-        global_batch_size: Instead of that, the indices in a step, over all ranks.
+        global_batch_size: The indices in a step, over all ranks, as for `StreamingDataLoader`.
         shuffle: True, False or a `Shuffle`.
         seed: By default, the value of `seed_everything` under a Trainer, and otherwise 42.
         drop_last: Whether to leave out an epoch's last, partial step. By default, only when shuffling.
@@ -39,7 +39,7 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
         data: Sized | int,
         batch_size: int | None = None,
         *,
-        global_batch_size: int | None = None,
+        global_batch_size: int | Mapping[int, int] | None = None,
         shuffle: bool | Shuffle = True,
         seed: int | None = None,
         drop_last: bool | None = None,
@@ -53,7 +53,7 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
             catalog = catalog_of(range(len(data) if isinstance(data, Sized) else whole_number("data", data)))
         self._headrace_data = data if isinstance(data, CatalogDataset) else catalog.size
         plan = Plan(catalog, checked_preferences(shuffle, seed, drop_last, topology))
-        self.start_session(Session(plan, Batching(batch_size=batch_size, global_batch_size=global_batch_size)))
+        self.start_session(Session(plan, Batching.given(batch_size, global_batch_size)))
 
     @property
     def batch_size(self) -> int:
@@ -73,8 +73,7 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
             yield ticket, _indices(session, ticket)
 
     def _headrace_to_store(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
-        batching = self.session.batching
-        sizes = {"batch_size": batching.batch_size, "global_batch_size": batching.global_batch_size}
+        sizes = self.session.batching.arguments
         asked = {name: getattr(self.session.plan.asked, name) for name in ("shuffle", "seed", "drop_last", "topology")}
         return self._headrace_with_position({"data": self._headrace_data, **sizes, **asked}, ("session", "guard"))
 

@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from headrace.arguments import whole_number
 from headrace.datasets.planning import Plan
-from headrace.errors import HeadraceError, log
+from headrace.errors import HeadraceError, log, warn
+from headrace.loading import shaping
 from headrace.loading.hosts import Batching, Host
-from headrace.loading.state import MAX_COUNT, Anchor, Pace
+from headrace.loading.state import MAX_COUNT, Anchor, Pace, State
+from headrace.order.buckets import Bucketed
 from headrace.order.dealing import Ranks
 from headrace.order.schedule import Position, Schedule, Ticket
+from headrace.order.shaped import Form, Ramped, size_at
 from headrace.order.streams import Stream
 from headrace.topology import Topology
 
@@ -18,11 +22,29 @@ from headrace.topology import Topology
 def schedule_for(plan: Plan, stream: Stream, batching: Batching, host: Host, topology: Topology) -> Schedule:
     accumulate = host.accumulate or batching.accumulate
     global_batch = batching.global_batch(topology.world_size, accumulate)
-    if plan.drops_last and plan.size < global_batch:
+    starts_again = not (plan.shuffled or host.commits or plan.catalog.weight_plan)
+    schedule = Schedule(
+        stream=stream,
+        global_batch=global_batch,
+        drop_last=plan.drops_last,
+        topology=topology,
+        accumulate=accumulate,
+        pad_last=batching.pad_last,
+        skips=batching.skips,
+        rewinds=stream.endless and starts_again,
+        repeats_first_epoch=batching.repeats_first_epoch,
+    )
+    if shaping.is_shaped(plan, batching):
+        return shaping.shaped(schedule, plan, batching, host)
+    parts = topology.world_size * accumulate
+    if global_batch % parts:
+        sizes = filter(None, (global_batch - global_batch % parts, global_batch + -global_batch % parts))
         raise HeadraceError(
-            f"The dataset has {plan.size:,} samples, fewer than one global batch of {global_batch:,}, so an "
-            "epoch would be empty. Use a smaller batch, more data, or drop_last=False."
+            f"global_batch_size={global_batch} can't be divided among {topology.world_size} rank(s) with {accumulate} "
+            f"accumulated batch(es) each. Use a multiple of {parts}, such as {' or '.join(map(str, sizes))}"
+            ", or give batch_size too, as the most for one device."
         )
+    shaping.check_step_size(plan, global_batch)
     limit = unit = None
     if host.batch_limit and stream.endless and host.batch_limit % accumulate:
         # The next epoch goes on from here, so the last step must hold only what the host takes of it.
@@ -30,23 +52,18 @@ def schedule_for(plan: Plan, stream: Stream, batching: Batching, host: Host, top
         limit = host.batch_limit * unit
     elif host.batch_limit:
         limit = -(-host.batch_limit // accumulate) * global_batch
-    return Schedule(
-        stream=stream,
-        global_batch=global_batch,
-        drop_last=plan.drops_last,
-        topology=topology,
-        accumulate=accumulate,
-        pad_last=batching.pad_last,
-        sample_limit=limit,
-        drop_unit=unit,
-        skips=batching.skips,
-        rewinds=stream.endless and not plan.shuffled and not host.commits,
-        repeats_first_epoch=batching.repeats_first_epoch,
-    )
+    return replace(schedule, sample_limit=limit, drop_unit=unit)
 
 
 def pace_of(schedule: Schedule, epoch: int, window: int) -> Pace:
     """The pace from this epoch on, with `window` of the schedule's steps in each optimizer step."""
+    if isinstance(schedule, Bucketed):
+        sizes, steps = tuple(form.size for form in schedule.buckets), schedule.steps_in_epoch(Position(epoch + 1))
+        return Pace(max(sizes), steps, schedule.drop_last, rewinds=schedule.rewinds, sizes=sizes)
+    if isinstance(schedule, Ramped) and len(schedule.ramp) > 1:
+        return Pace(schedule.global_batch, 1, schedule.drop_last, rewinds=schedule.rewinds, ramp=schedule.ramp)
+    if isinstance(schedule, Ramped):
+        schedule = schedule.plain_at(Position())
     if window > 1:
         size = schedule.global_batch
         schedule = replace(schedule, global_batch=window * size, accumulate=window, drop_unit=size)
@@ -70,7 +87,7 @@ def at_pace(stream: Stream, pace: Pace, skips: Mapping[int, int]) -> Schedule:
     )
 
 
-def replay(stream: Stream, anchor: Anchor, step: int, skips: Mapping[int, int]) -> Schedule:
+def replay(plan: Plan, stream: Stream, anchor: Anchor, step: int, skips: Mapping[int, int]) -> Schedule:
     """The schedule that leads from the anchor to this step, at the pace that the run has kept."""
     if step < anchor.position.step or not anchor.pace.global_batch:
         raise HeadraceError(
@@ -78,11 +95,35 @@ def replay(stream: Stream, anchor: Anchor, step: int, skips: Mapping[int, int]) 
             "changed, or steps were skipped. Load a checkpoint from before that."
         )
     whole_number("step", step, least=0, most=MAX_COUNT // anchor.pace.global_batch)
-    return at_pace(stream, anchor.pace, skips)
+    pace = anchor.pace
+    common: Any = {"stream": stream, "drop_last": pace.drop_last, "skips": skips, "rewinds": pace.rewinds}
+    if pace.sizes:
+        buckets, moves_up = list(map(Form, pace.sizes)), bool(plan.sorting and plan.sorting.bounds)
+        sources = plan.sorted_sources[0]
+        return Bucketed(**common, global_batch=pace.global_batch, buckets=buckets, sources=sources, moves_up=moves_up)
+    if pace.ramp:
+        return Ramped(**common, global_batch=pace.global_batch, ramp=pace.ramp)
+    return at_pace(stream, pace, skips)
 
 
-def dealt_as(schedule: Schedule, batching: Batching, host: Host, topology: Topology) -> Schedule:
-    """The same steps, cut into batches as this loader cuts them."""
+def check_past_sizes(saved: State, batching: Batching) -> None:
+    """A size without steps says nothing of the past, and of such a size a run keeps only the latest."""
+    pace, now = saved.anchor.pace, saved.position.step
+    if not (batching.ramp and pace.global_batch) or pace.sizes:
+        return
+    keys = {step for step, _ in (*pace.ramp, *batching.ramp) if pace.ramp} | {now - 1}
+    for step in sorted(step for step in keys if 0 <= step < now):
+        if (was := pace.size_at(step)) != (given := size_at(batching.ramp, step)):
+            raise HeadraceError(
+                f"The checkpoint is at step {now:,}, and its run had {was:,} samples in step {step:,}, where "
+                f"global_batch_size now says {given:,}. Only the steps ahead can change. Keep the earlier entries, and "
+                f"to change the size from here, add one for step {now}."
+            )
+
+
+def dealt_as(schedule: Schedule, at: Position, batching: Batching, host: Host, topology: Topology) -> Schedule:
+    """The step that starts here, cut into batches as a loader of one size cuts it."""
+    schedule = schedule.plain_at(at) if isinstance(schedule, Ramped) else schedule
     ranks, accumulate, size = topology.world_size, host.accumulate or batching.accumulate, schedule.global_batch
     if size % (ranks * accumulate) or batching.batch_size not in (None, size // (ranks * accumulate)):
         raise HeadraceError(
@@ -111,7 +152,7 @@ def part_of_step(schedule: Schedule, position: Position, part: int) -> Ticket:
 
 def check_repeats(plan: Plan, schedule: Schedule, position: Position, *, may_evaluate: bool) -> None:
     """With fewer batches than ranks in the last step, samples repeat. Training can bear that, and a metric can't."""
-    repeats = schedule.repeats_in(schedule.samples_left(position))
+    repeats = schedule.repeats_from(position)
     cause = f"{schedule.topology.world_size} ranks each need a last batch, so {repeats} sample(s)"
     if repeats and may_evaluate and not plan.shuffled:
         raise HeadraceError(
@@ -119,3 +160,13 @@ def check_repeats(plan: Plan, schedule: Schedule, position: Position, *, may_eva
         )
     if repeats and schedule.topology.rank == 0:
         log.info("%s come twice in this epoch.", cause)
+
+
+def report_other_size(plan: Plan, old: Pace, new: Pace, step: int) -> None:
+    """At a resume. Sizes that a ramp or the buckets state are meant."""
+    was, now = old.size_at(step), new.size_at(step)
+    if was not in (0, now) and not new.ramp and not (plan.sorting and plan.sorting.sizes) and len(set(old.sizes)) < 2:
+        warn(
+            f"The global batch changes from {was} to {now} samples at step {step}. No sample is repeated, but steps "
+            f"differ from the earlier run's. To keep them, pass global_batch_size={dict(old.ramp) or was}."
+        )

@@ -13,16 +13,21 @@ import numpy as np
 
 from headrace.arguments import whole_number
 from headrace.datasets.planning import Plan
+from headrace.datasets.sorting import for_buckets
 from headrace.datasets.sources import Catalog
-from headrace.errors import HeadraceError, log, warn
-from headrace.loading import scheduling
+from headrace.errors import HeadraceError, log
+from headrace.loading import scheduling, shaping, staging
 from headrace.loading.costs import report_shuffle_costs
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.making.supply import Supply
+from headrace.loading.open_steps import with_saved_bounds
 from headrace.loading.resuming import fresh_state, resumed_state
-from headrace.loading.state import MAX_COUNT, Anchor, State
+from headrace.loading.seen import Seen
+from headrace.loading.state import MAX_COUNT, Anchor, Mix, State
 from headrace.loading.state_checks import check_fit, checked_state
-from headrace.order.schedule import Position, Schedule, Ticket
+from headrace.order import Ints
+from headrace.order.schedule import Position, Schedule, Shape, Ticket
+from headrace.order.shaped import Shaped
 from headrace.order.streams import Stream
 from headrace.topology import Topology
 
@@ -30,6 +35,7 @@ Batches = Generator[tuple[Ticket, Any], None, None]
 Make = Callable[["Session", Position], Batches]
 """Makes this rank's batches from a position to the end of its epoch."""
 Item = TypeVar("Item")
+_Place = tuple[Position, Anchor, Seen]
 
 
 class Session:
@@ -37,6 +43,7 @@ class Session:
     _position: Position
     _anchor: Anchor
     _merged: int
+    _seen: Seen
 
     def __init__(self, plan: Plan, batching: Batching) -> None:
         self.plan, self.batching, self.host, self.supply = plan, batching, Host(), Supply()
@@ -44,7 +51,9 @@ class Session:
         self._changes = 0
         """Counts the events that make the batches on their way out of date."""
         self._loaded = self.has_trained = False
-        self._placed: tuple[Position, Anchor] | None = None
+        self.current: Ticket | None = None
+        """The batch that was handed out last."""
+        self._placed: _Place | None = None
         """Where a resume or a skip has put us, until a pass has used that up."""
         self._looked = self._has_logged_passes = False
         self._open_epoch: int | None = None
@@ -65,7 +74,13 @@ class Session:
         anchor = Anchor(self._as_saved(self._anchor.position), self._anchor.pace)
         stand_ins = self.plan.keeps_places and any(entry.excluded for entry in self._state.mix.sources)
         position = self._as_saved(self._position)
-        return replace(self._state, position=position, anchor=anchor, merged=self._merged, stand_ins=stand_ins)
+        self._seen = self._seen.settled(self.plan, self.stream)
+        state = replace(self._state, position=position, anchor=anchor, merged=self._merged, stand_ins=stand_ins)
+        return replace(state, seen=self._seen.as_saved(state, self.stream))
+
+    @property
+    def mix(self) -> Mix:
+        return self._state.mix
 
     @property
     def schedule(self) -> Schedule:
@@ -81,7 +96,12 @@ class Session:
 
     @property
     def batch_size(self) -> int:
-        return self.batching.batch_size or self.schedule.batch_size
+        return (not self.is_shaped and self.batching.batch_size) or self.schedule.batch_size
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether steps may differ in size, or in their count of batches."""
+        return shaping.is_shaped(self.plan, self.batching)
 
     @property
     def is_placed(self) -> bool:
@@ -94,7 +114,10 @@ class Session:
         return epoch + bool(self._position.offset or self._open_epoch == epoch)
 
     def __len__(self) -> int:
-        return replace(self.schedule, drop_unit=None).batches_in(self.plan.size)
+        schedule = self.schedule
+        if isinstance(schedule, Shaped):
+            return schedule.batches_in_epoch(self._position)
+        return replace(schedule, drop_unit=None).batches_in(self.plan.size)
 
     def open(self, host: Host) -> None:
         """Serve this host from now on."""
@@ -115,7 +138,7 @@ class Session:
                 "Make the loader afterwards. Under a Trainer, reload_dataloaders_every_n_epochs=1 does so each epoch."
             )
         if any(getattr(was, "transforms", ()) != getattr(now, "transforms", ()) for was, now in pairs):
-            self.plan = replace(self.plan, catalog=catalog)
+            self.plan = replace(self.plan, catalog=for_buckets(catalog) if self.plan.sorting else catalog)
 
     def use_for_training(self) -> None:
         if self.plan.trains and self.plan.keeps_places:
@@ -125,7 +148,7 @@ class Session:
         self.plan = replace(self.plan, trains=True, keeps_places=True)
         if left_out:
             self._adopt(replace(state, position=position, anchor=Anchor(position, state.anchor.pace)))
-            self._placed = self._placed and (self._position, self._anchor)
+            self._placed = self._placed and self._here
 
     def batches(self, make: Make, after: Ticket | None = None) -> Batches:
         """From the position, or from the batch that follows `after`, to the end of the epoch. Nothing moves."""
@@ -136,8 +159,15 @@ class Session:
     def commit(self, ticket: Ticket) -> None:
         """The step that ends with this batch has been taken."""
         assert ticket.after is not None
-        before, after = self._position, ticket.after
+        before, after, stream = self._position, ticket.after, self.stream
         window = 1 if self.host.window is None else after.step - self._merged - before.step
+        if ticket.shape.members is None:
+            count = ticket.shape.samples + (window > 1 and (window - 1) * self.schedule.global_batch)
+            first = before.drawn if stream.endless else before.offset
+            count = count if window == 1 else min(count, self.schedule.samples_left(before))
+            self._seen = self._seen.with_positions(self.plan, stream, before.epoch, first, count)
+        else:
+            self._seen = self._seen.with_members(self.plan, ticket.shape.members)
         if window > 1 or self._merges:
             self._commit_merged(after, window)
             return
@@ -158,19 +188,16 @@ class Session:
         pace = scheduling.pace_of(schedule, self._position.epoch, window)
         if self._merged and window == 1 and self.host.commits and old.drop_unit == schedule.global_batch:
             pace = old  # The host may not know its window yet. The next step will show it.
-        if self._placed and old.global_batch not in (0, pace.global_batch) and not self._merges:
-            warn(
-                f"The global batch changes from {old.global_batch} to {pace.global_batch} samples at step "
-                f"{self._position.step}. No sample is repeated, but steps differ from the earlier run's. To keep them, "
-                f"pass global_batch_size={old.global_batch}."
-            )
+        if self._placed and not self._merges:
+            scheduling.report_other_size(self.plan, old, pace, self._position.step)
         before = self._position
         paced = scheduling.at_pace(self.stream, pace, self.batching.skips) if self._merges else schedule
         self._position = paced.settle(before)
         if self._position != before or pace != old:
             self._log_skip(before.skipped)
             self._anchor = Anchor(self._position, pace)
-            self._placed = self._placed and (self._position, self._anchor)
+            self._placed = self._placed and self._here
+        self._restage(paced)
         return self._position
 
     def rest_of_epoch(self, start_pass: Callable[[], Generator[Item, None, None]]) -> Generator[Item, None, None]:
@@ -180,6 +207,9 @@ class Session:
         if not self._has_logged_passes and self.schedule.topology.rank == 0:
             self._has_logged_passes = True
             self.plan.log_passes()
+            shaping.log_shapes(self.plan, self.schedule, self._position, seen := int(self._seen_so_far[0].sum()))
+            if self.mix.staging:
+                staging.log_stages(self.mix.staging, self._position, seen)
             report_shuffle_costs(self.plan.catalog, self.schedule)
         while True:
             changes = self._changes
@@ -196,10 +226,10 @@ class Session:
         if not self.plan.catalog.size:  # A split of 0.
             return
         if self.host.commits:
-            with closing(make(self, self._position._replace(offset=0))) as batches:
+            with closing(make(self, self.schedule.rewound(self._position))) as batches:
                 yield from (batch for _, batch in batches)
             return
-        before = self._position, self._anchor, self._open_epoch
+        before = self._here, self._open_epoch
         self._begin_pass()
         this, changes, anchor, count = object(), self._changes, self._anchor, 0
         self._passes.append(this)
@@ -215,13 +245,13 @@ class Session:
                     self._open_epoch = epoch
                     if ticket.after:
                         self.commit(ticket)
-                    anchor = self._anchor
+                    anchor, self.current = self._anchor, ticket
                     yield batch
             if changes == self._changes:
                 self._placed = None
         except GeneratorExit:
             if count == 1 and self._passes[0] is not this and self._open_epoch == epoch:
-                self._position, self._anchor, self._open_epoch = before  # It was a look from inside another pass.
+                self._here, self._open_epoch = before  # It was a look from inside another pass.
             raise
         finally:
             self._passes.remove(this)
@@ -229,10 +259,16 @@ class Session:
     def begin_run(self, epoch: int, step: int) -> None:
         """A host starts here with no checkpoint. So does the data, unless the user has placed it."""
         if self._placed:
-            self._position, self._anchor = self._placed
+            self._here = self._placed
         else:
-            self.move_to(Position(epoch=epoch, step=step))
+            self.start_at(epoch, step)
         self._placed = self._open_epoch = None
+
+    def start_at(self, epoch: int, step: int) -> None:
+        """Go to the beginning of the data, with these counters."""
+        self._seen = Seen(np.zeros_like(self._seen.counted))
+        self._forget_places_of_stages()
+        self.move_to(Position(epoch=epoch, step=step))
 
     def end_epoch(self, *, after_part_of_a_step: bool = False) -> None:
         """The host wants no more of this epoch. It may have stepped its optimizer on the batches that it had."""
@@ -241,7 +277,7 @@ class Session:
             self._position = self.schedule.advance(self._position, 1)
         if self._position.epoch == epoch:
             drawn = 0 if self.schedule.rewinds else self._position.drawn
-            self._position = self._position._replace(epoch=epoch + 1, offset=0, drawn=drawn)
+            self._position = self.schedule.rewound(self._position)._replace(epoch=epoch + 1, drawn=drawn)
             self._anchor = Anchor(self._position, self._anchor.pace)
 
     def move_to(self, position: Position) -> None:
@@ -253,8 +289,10 @@ class Session:
         self._refuse_under_host("skip()", "Use StreamingDataModule(skip_steps={at_step: n}), which survives restarts.")
         steps = whole_number("steps", steps, least=0)
         if steps:
+            self._restage(self.schedule)
             schedule = self.schedule
             whole_number("steps", steps, most=MAX_COUNT // 2 // schedule.global_batch)
+            self._forget_places_of_stages()
             self.move_to(schedule.jump(schedule.settle(self._position), steps))
 
     def load_state_dict(self, state: Any) -> None:
@@ -272,6 +310,8 @@ class Session:
         plan = replace(plan, keeps_places=plan.keeps_places or saved.stand_ins)
         if plan.preferences.shuffle is None and any(each.track.stretches[-1].shuffling for each in saved.mix.sources):
             plan = replace(plan, asked=replace(plan.asked, shuffle=True))
+        scheduling.check_past_sizes(saved, self.batching)
+        plan = with_saved_bounds(plan, saved.mix.buckets)
         resumed = resumed_state(saved, plan)
         check_fit(resumed, plan.catalog)
         self.plan, self._loaded = plan, True
@@ -288,21 +328,30 @@ class Session:
         """One batch of a past or future step, or with no `part`, the draws of all ranks."""
         step = whole_number("step", step, least=0)
         sized = self.batching.batch_size or self.batching.global_batch_size
+        sized = sized or (self.plan.sorting and self.plan.sorting.sizes)
         skips = {at: steps for at, steps in self.batching.skips.items() if at >= self._position.step}
         is_planned = not self._anchor.pace.global_batch or (sized and step >= self._position.step and not self._merges)
         if is_planned and step >= self._position.step:
+            self._restage(self.schedule)
             schedule, start = self.schedule, self._position
             whole_number("step", step, least=0, most=MAX_COUNT // schedule.global_batch)
         else:
-            schedule, start = scheduling.replay(self.stream, self._anchor, step, skips), self._anchor.position
+            schedule = scheduling.replay(self.plan, self.stream, self._anchor, step, skips)
+            start = self._anchor.position
+        position = schedule.advance(start, step - start.step)
         if part is None:
-            draws = schedule.whole_step(schedule.advance(start, step - start.step))
-            return Ticket(draws, draws.shape[1], step, 0, None, False)
+            draws = schedule.whole_step(position)
+            return Ticket(draws, draws.shape[1], step, 0, None, False, Shape(draws.shape[1]))
         if self._merges:
             raise HeadraceError("part= can't be used once a run's accumulation has varied. Leave it out.")
         topology = self.plan.preferences.topology or self.host.topology or Topology.detect()
-        schedule = scheduling.dealt_as(schedule, self.batching, self.host, topology)
-        return scheduling.part_of_step(schedule, schedule.advance(start, step - start.step), part)
+        if not self.is_shaped:
+            schedule = scheduling.dealt_as(schedule, position, self.batching, self.host, topology)
+        elif np.array_equal(schedule.whole_step(position), self.schedule.whole_step(position)):
+            schedule = self.schedule
+        else:
+            raise HeadraceError(f"Step {step} had another size than this loader's. For part=, give it the run's sizes.")
+        return scheduling.part_of_step(schedule, position, part)
 
     def for_evaluation(self) -> "Session":
         """A session that gives every sample each time, whatever this one is doing."""
@@ -311,6 +360,18 @@ class Session:
         if any(source.excluded for source in plan.catalog.sources):  # A shuffle would give them stand-ins.
             plan = replace(plan, asked=replace(plan.asked, shuffle=False), keeps_places=False)
         return Session(plan, replace(self.batching, skips={}, repeats_first_epoch=True))
+
+    @property
+    def _here(self) -> _Place:
+        return self._position, self._anchor, self._seen
+
+    @_here.setter
+    def _here(self, place: _Place) -> None:
+        self._position, self._anchor, self._seen = place
+
+    @property
+    def _seen_so_far(self) -> Ints:
+        return self._seen.settled(self.plan, self.stream).counted
 
     @property
     def _merges(self) -> bool:
@@ -331,7 +392,7 @@ class Session:
     def _begin_pass(self) -> None:
         """Each pass is a whole epoch, except the first after a resume or a skip. One look doesn't use that up."""
         if self._placed:
-            self._position, self._anchor = self._placed
+            self._here = self._placed
             self._placed, self._looked = None if self._looked else self._placed, True
         elif self.batching.repeats_first_epoch:
             self._position, self._anchor = Position(), Anchor()
@@ -339,14 +400,28 @@ class Session:
             self.end_epoch()
 
     def _place(self) -> None:
-        self._placed, self._looked = (self._position, self._anchor), False
+        self._placed, self._looked = self._here, False
         self._changes += 1
 
     def _adopt(self, state: State) -> None:
         self._state, self._merged = state, state.merged
-        self.stream = self.plan.stream([entry.track for entry in state.mix.sources], state.mix.stage)
+        self.stream = self.plan.stream([entry.track for entry in state.mix.sources], state.mix.stage, state.mix.stages)
+        self._seen = Seen.of(state, self.plan, self.stream)
         self._position = self._as_own(state.position)
         self._anchor = Anchor(self._as_own(state.anchor.position), state.anchor.pace)
+
+    def _restage(self, schedule: Schedule) -> None:
+        """Only the positions ahead get another meaning."""
+        if (old := self.mix.staging) is None:
+            return
+        new = staging.restaged(self.mix, self.plan.catalog, schedule, self._position)
+        self._state = replace(self._state, mix=replace(self.mix, staging=new))
+        if new.stages != old.stages:
+            self.stream = self.plan.stream([entry.track for entry in self.mix.sources], self.mix.stage, new.stages)
+
+    def _forget_places_of_stages(self) -> None:
+        if self.mix.staging:
+            self._state = replace(self._state, mix=replace(self.mix, staging=self.mix.staging._replace(basis="")))
 
     def _as_own(self, saved: Position) -> Position:
         return saved._replace(offset=self.stream.own_position(saved.epoch, saved.offset))

@@ -7,6 +7,7 @@ Only plain values, so that a checkpoint loads with `weights_only`. Always the sa
 import base64
 import json
 import zlib
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,21 +16,29 @@ import numpy as np
 
 from headrace.arguments import whole_number
 from headrace.datasets.sources import Kind, Source, StoredSource
+from headrace.datasets.weights import WeightPlan
 from headrace.errors import HeadraceError, brief
 from headrace.formats.reader import Pin
 from headrace.order import ORDER_VERSION
 from headrace.order.mixing import MIX_LANES
-from headrace.order.schedule import Position
+from headrace.order.recut import Recut
+from headrace.order.schedule import Filling, Position
+from headrace.order.shaped import Ramp, size_at
 from headrace.order.shuffle import ResolvedShuffle
 from headrace.order.streams import Stretch, Track
 from headrace.order.views import LONGEST_BLOCK, SPLIT_BLOCK, SplitBlocks
+from headrace.order.weighted import Stage
 from headrace.standby import CHECKPOINT_KEY
 from headrace.system.tables import digest_of
 
-_OPTIONAL_KEYS = ("removed_at", "contents", "max_blocks", "excluded")
+_OPTIONAL_KEYS = ("removed_at", "contents", "max_blocks", "excluded", "recut")
 STATE_VERSION = 2
 MAX_COUNT = 1 << 58
-_LATER_PACE_KEYS = ("drop_unit", "sample_limit", "rewinds")
+_LATER_PACE_KEYS = ("drop_unit", "sample_limit", "rewinds", "ramp", "sizes")
+_POSITION_KEYS = ("epoch", "offset", "step", "drawn", "skipped")
+
+Counts = tuple[tuple[int, int, int], ...]
+"""For each source: its track's key, its samples and its tokens."""
 
 
 class Pace(NamedTuple):
@@ -41,7 +50,34 @@ class Pace(NamedTuple):
     drop_unit: int = 0
     sample_limit: int = 0
     rewinds: bool = False
-    """As in a `Schedule`. The last three are zero unless the first three can't describe an epoch."""
+    """As in a `Schedule`. These three are zero unless the first three can't describe an epoch."""
+    ramp: Ramp = ()
+    sizes: tuple[int, ...] = ()
+    """Of the buckets."""
+
+    def size_at(self, step: int) -> int:
+        return size_at(self.ramp, step) if self.ramp else self.global_batch
+
+
+class Staging(NamedTuple):
+    """Weights that change along the way. Each list of them has one for every saved source."""
+
+    plan: WeightPlan
+    stages: tuple[Stage, ...]
+    basis: str = ""
+    """With buckets: a digest of what the stages ahead were placed by."""
+
+
+class SavedBuckets(NamedTuple):
+    by: str | None
+    """None for the source, and empty for a function or an array."""
+    labels: tuple[str, ...]
+    """A hash of what is in each bucket."""
+    bounds: Sequence[float] | None
+    budget: float | None
+    """If that chose the bounds."""
+    columns: tuple[tuple[int, int, str], ...]
+    """For each source: its track's key, its rows, and a digest of their values."""
 
 
 class Anchor(NamedTuple):
@@ -99,6 +135,12 @@ class Mix:
     stage: int
     sources: Sequence[SavedSource]
     """The catalog's sources in its order, and then those that were removed."""
+    staging: Staging | None = None
+    buckets: SavedBuckets | None = None
+
+    @property
+    def stages(self) -> Sequence[Stage]:
+        return self.staging.stages if self.staging else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,18 +154,22 @@ class State:
     """How far the count of planned steps is ahead of `position.step`, after accumulation that changed."""
     stand_ins: bool = False
     """Whether excluded samples had stand-ins even in stored order."""
+    seen: Counts | None = None
 
     def to_dict(self) -> dict[str, Any]:
         mix = {**vars(self.mix), "sources": [_source_to_json(source) for source in self.mix.sources]}
         pace = self.anchor.pace._asdict()
         later = {key: pace.pop(key) for key in _LATER_PACE_KEYS} | {"merged": self.merged, "stand_ins": self.stand_ins}
+        later |= {key: mix.pop(key) for key in ("staging", "buckets")}
+        later |= {"filling": _filling_to_json(self.position), "anchor_filling": _filling_to_json(self.anchor.position)}
         mix |= {key: value for key, value in later.items() if value}
+        mix |= {"seen": self.seen} if self.position.step and self.seen is not None else {}
         return {
             "version": STATE_VERSION,
             "order_version": self.order,
             "seed": self.seed,
-            **self.position._asdict(),
-            "anchor": self.anchor.position._asdict() | pace,
+            **dict(zip(_POSITION_KEYS, self.position, strict=False)),
+            "anchor": dict(zip(_POSITION_KEYS, self.anchor.position, strict=False)) | pace,
             "sources": json.dumps(mix, separators=(",", ":"), ensure_ascii=False),
         }
 
@@ -144,18 +190,25 @@ class State:
                         f"This state has {key} {state[key]}, and this release knows up to {known}. Upgrade headrace."
                     )
             mix, anchor = json.loads(state["sources"]), state["anchor"]
-            later = {key: mix.pop(key) for key in _LATER_PACE_KEYS if key in mix}
+            later = {key: _as_tuples(mix.pop(key)) for key in _LATER_PACE_KEYS if key in mix}
+            if staging := _as_tuples(mix.get("staging")):
+                mix["staging"] = Staging(
+                    WeightPlan(*staging[0]), tuple(Stage(*each) for each in staging[1]), staging[2]
+                )
+            if buckets := _as_tuples(mix.get("buckets")):
+                mix["buckets"] = SavedBuckets(*buckets)
             pace = Pace(anchor["global_batch"], anchor["steps_per_epoch"], anchor["drop_last"], **later)
             return State(
                 seed=state["seed"],
                 order=int(state["order_version"]),
-                position=Position(*(state[key] for key in Position._fields)),
-                anchor=Anchor(Position(*(anchor[key] for key in Position._fields)), pace),
+                position=_position_from(state, mix.pop("filling", None)),
+                anchor=Anchor(_position_from(anchor, mix.pop("anchor_filling", None)), pace),
+                seen=_as_tuples(mix.pop("seen", None)),
                 merged=mix.pop("merged", 0),
                 stand_ins=mix.pop("stand_ins", False),
                 mix=Mix(**{**mix, "sources": [_source_from_json(source) for source in mix["sources"]]}),
             )
-        except (AttributeError, LookupError, TypeError, ValueError, RecursionError, zlib.error) as error:
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError, RecursionError, zlib.error) as error:
             raise HeadraceError(f"The loader's state is damaged ({error!r}). Use another checkpoint.") from error
 
 
@@ -175,6 +228,20 @@ def _only_loader_in(entry: Any) -> Any:
     return states[0] if states else entry
 
 
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _filling_to_json(position: Position) -> list[int] | None:
+    filling = position.filling
+    return filling and [filling.steps, *np.frombuffer(filling.waiting, np.int64).tolist()]
+
+
+def _position_from(saved: Mapping[str, Any], filling: list[int] | None) -> Position:
+    position = Position(*(saved[key] for key in _POSITION_KEYS))
+    return position._replace(filling=Filling(array("q", filling[1:]).tobytes(), filling[0])) if filling else position
+
+
 def _source_to_json(source: SavedSource) -> dict[str, Any]:
     track = source.track
     drawn: Any = track.drawn
@@ -182,6 +249,7 @@ def _source_to_json(source: SavedSource) -> dict[str, Any]:
         offsets = (np.array(drawn) - min(drawn)).astype("<u4")
         drawn = [min(drawn), base64.b64encode(zlib.compress(offsets.tobytes(), 9)).decode()]
     saved = {key: value for key, value in vars(source).items() if key != "track"} | vars(track) | {"drawn": drawn}
+    saved.pop("rest", None)
     return {key: value for key, value in saved.items() if value not in (None, "", ()) or key not in _OPTIONAL_KEYS}
 
 
@@ -193,6 +261,8 @@ def _source_from_json(saved: dict[str, Any]) -> SavedSource:
     track = Track(
         key=saved.pop("key"), stretches=stretches, weight=saved.pop("weight"), removed_at=saved.pop("removed_at", None)
     )
+    if recut := saved.pop("recut", None):
+        track = replace(track, recut=Recut(*recut)._replace(shuffling=recut[-1] and ResolvedShuffle(*recut[-1])))
     drawn = saved.pop("drawn")
     if not isinstance(drawn, int):
         packed = zlib.decompressobj().decompress(base64.b64decode(drawn[1]), 4 * MIX_LANES)

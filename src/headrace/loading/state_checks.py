@@ -1,13 +1,19 @@
 """Refuses a state that no run could have saved, before it can hang one or send it astray."""
 
-from itertools import accumulate
+import math
+from itertools import accumulate, pairwise
 from typing import Any, get_args
+
+import numpy as np
 
 from headrace.datasets.sources import Catalog, Kind
 from headrace.errors import HeadraceError, brief
 from headrace.loading.state import MAX_COUNT, SavedSource, State
+from headrace.order.schedule import Position
 from headrace.order.shuffle import MAX_LANES
+from headrace.order.streams import Stretch
 from headrace.order.views import LONGEST_BLOCK
+from headrace.order.weighted import CURVES
 
 _FLAGS = ("drop_last", "rewinds", "by_units", "stand_ins")
 
@@ -18,16 +24,24 @@ def checked_state(saved: Any) -> State:
     position, (anchor, pace), mix = state.position, state.anchor, state.mix
     _require("seed", state.seed, type(state.seed) is int and state.seed >= 0)
     _require("kind", mix.kind, mix.kind in get_args(Kind))
-    _in_range(0, MAX_COUNT, **position._asdict(), merged=state.merged, stand_ins=state.stand_ins, stage=mix.stage)
-    _in_range(0, MAX_COUNT, **{f"anchor's {key}": value for key, value in (anchor._asdict() | pace._asdict()).items()})
+    _in_range(0, MAX_COUNT, **_counters(position), merged=state.merged, stand_ins=state.stand_ins, stage=mix.stage)
+    numbers = _counters(anchor) | {key: each for key, each in pace._asdict().items() if key not in ("ramp", "sizes")}
+    _in_range(0, MAX_COUNT, **{f"anchor's {key}": value for key, value in numbers.items()})
     _in_range(1, MAX_COUNT, epoch_size=mix.epoch_size, **{"count of sources": len(mix.sources)})
     for source in mix.sources:
         _check_source(source)
+    try:
+        _check_shapes(state)
+        _check_staging(state)
+    except (TypeError, ValueError, LookupError) as error:
+        _require("schedule", error, is_valid=False)
     _require("anchor", anchor, anchor.step <= position.step and anchor.epoch <= position.epoch)
-    fits = not pace.drop_last or (pace.drop_unit or pace.global_batch) <= mix.epoch_size
+    fits = not pace.drop_last or bool(pace.sizes) or (pace.drop_unit or pace.global_batch) <= mix.epoch_size
     _require("anchor", pace, not pace.global_batch or (pace.steps_per_epoch > 0 and fits))
     if mix.kind == "concatenated":
-        _require("offset", position.offset, position.offset < _epoch_size(state, position.epoch))
+        _require(
+            "offset", position.offset, position.offset < _epoch_size(state, position.epoch) + bool(position.filling)
+        )
         for epoch in (anchor.epoch, position.epoch + 1):
             _epoch_size(state, epoch)
     else:
@@ -42,8 +56,57 @@ def check_fit(state: State, catalog: Catalog) -> None:
     for entry, source in zip(state.mix.sources, catalog.sources, strict=False):
         for stretch in entry.track.stretches:
             _require(f"size of {entry.label}", stretch.size, stretch.size <= source.count)
-            if stretch.shuffling and stretch.shuffling.by_units and state.mix.kind != "concatenated":
+            has_own_units = state.mix.kind == "concatenated" or entry.track.is_recut_in(stretch.first_pass)
+            if stretch.shuffling and stretch.shuffling.by_units and not has_own_units:
                 _require(f"shuffle of {entry.label}", stretch.shuffling, source.unit_edges is not None)
+
+
+def _counters(position: Position) -> dict[str, Any]:
+    return {key: value for key, value in position._asdict().items() if key != "filling"}
+
+
+def _check_shapes(state: State) -> None:
+    pace, buckets = state.anchor.pace, state.mix.buckets
+    for key, samples, tokens in state.seen or ():
+        _in_range(0, (1 << 64) - 1, key=key)
+        _in_range(0, 1 << 62, seen=samples, tokens=tokens)
+    steps = [step for step, _ in pace.ramp]
+    _require("ramp", pace.ramp, steps == sorted({0, *steps}) or not steps)
+    for size in (*pace.sizes, *(size for _, size in pace.ramp)):
+        _in_range(1, pace.global_batch, size=size)
+    count = len(buckets.labels) if buckets else 0
+    _require("sizes", pace.sizes, len(pace.sizes) in (0, count))
+    if buckets:
+        bounds = [0, *(buckets.bounds or ())]
+        is_valid = all(low < high for low, high in pairwise(bounds)) and len(bounds) in (1, count + 1)
+        _require(
+            "buckets", buckets, is_valid and all(isinstance(each, str) for each in (buckets.by or "", *buckets.labels))
+        )
+        for key, rows, _ in buckets.columns:
+            _in_range(0, (1 << 64) - 1, key=key, rows=rows)
+    for position in (state.position, state.anchor.position):
+        if position.filling:
+            _in_range(0, MAX_COUNT, steps=position.filling.steps)
+            counts, backs = np.frombuffer(position.filling.waiting, np.int64).reshape(count, 2).T
+            reach = position.offset if state.mix.kind == "concatenated" else position.drawn
+            _require("filling", counts.tolist(), bool(((counts >= 0) & (counts <= backs) & (backs <= reach)).all()))
+
+
+def _check_staging(state: State) -> None:
+    if (staging := state.mix.staging) is None:
+        return
+    count, steps = len(state.mix.sources), [step for step, _ in staging.plan.keys]
+    _require("weights", staging.plan, steps == sorted({0, *steps}) and staging.plan.curve in ("", *CURVES))
+    for _, given in staging.plan.keys:
+        _require("weights", given, len(given) == count and all(0 <= each < math.inf for each in given))
+    starts = [stage.start for stage in staging.stages]
+    _require("stages", starts, state.mix.kind == "weighted" and (not starts or starts == sorted({0, *starts})))
+    for step, start, weights, target, stop, curve, done in staging.stages:
+        _in_range(0, 4 * MAX_COUNT, step=step, start=start, stop=stop)
+        _require("stages", curve, target is None or (stop > start and curve in CURVES and 0 <= done < 1))
+        for each in (weights, target or weights):
+            _require("weights", each, len(each) == count and 0 < sum(each) <= 1 << 46)
+            _in_range(0, MAX_COUNT, **{f"weight {number}": weight for number, weight in enumerate(each)})
 
 
 def _check_source(source: SavedSource) -> None:
@@ -61,7 +124,13 @@ def _check_source(source: SavedSource) -> None:
         _in_range(1, LONGEST_BLOCK, max_block=max_block)
     _require("excluded", source.excluded, source.excluded is None or list(map(type, source.excluded)) == [int, str])
     _require("stretches", track.stretches, len(track.stretches) > 0)
-    for first_pass, start, size, shuffling in track.stretches:
+    stretches = list(track.stretches)
+    if recut := track.recut:
+        _in_range(0, (1 << 64) - 1, key=recut.key)
+        _in_range(1, MAX_COUNT, block_size=recut.block_size, size=recut.size, total=recut.total)
+        _in_range(1, recut.total, consumed=recut.consumed, run=recut.shuffling.run if recut.shuffling else 1)
+        stretches.append(Stretch(recut.pass_number, recut.start, recut.total, recut.shuffling))
+    for first_pass, start, size, shuffling in stretches:
         _in_range(0, MAX_COUNT, first_pass=first_pass, start=start)
         _in_range(1, MAX_COUNT, size=size)
         if shuffling is not None:

@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 
 from headrace.datasets.sources import Preferences
+from headrace.errors import HeadraceError
 from headrace.loading.loader import StreamingDataLoader
 from headrace.loading.making.batches import BatchMaker
-from headrace.order.schedule import Ticket
+from headrace.order.schedule import Shape, Ticket
 
 
 class BatchesInStoredOrder:
     def __init__(self, loader: StreamingDataLoader) -> None:
         plan, batching = loader.session.plan, loader.session.batching
+        if plan.sorting or plan.catalog.weight_plan:
+            raise HeadraceError("A loader with buckets or weights by step has no stored order. Give its dataset.")
         self._plan = replace(plan, asked=Preferences(shuffle=False, drop_last=False).over(plan.asked))
         self._stream = self._plan.stream(self._plan.fresh_tracks())
         self._hooks, self._masks = (loader.collate_fn, loader.batch_transform), batching.pad_last
@@ -25,5 +28,5 @@ class BatchesInStoredOrder:
     def __getitem__(self, number: int) -> Any:
         catalog = self._plan.catalog
         draws = self._stream.draws(0, np.arange(number * self._size, min((number + 1) * self._size, self._plan.size)))
-        ticket = Ticket(draws, draws.shape[1], number, 0, None, False)
+        ticket = Ticket(draws, draws.shape[1], number, 0, None, False, Shape(draws.shape[1]))
         return BatchMaker(catalog, self._stream, *self._hooks, masks=self._masks, seed_samples=True).make_one(ticket)

@@ -43,6 +43,8 @@ class Peers(NamedTuple):
     rows: Ints
     starts: Ints
     counts: Ints
+    are_required: bool
+    """Whether a row that has none stays where it is, for the caller to leave out."""
 
 
 class Curation:
@@ -67,7 +69,7 @@ class Curation:
         """How many a pass has. With weights, on average."""
         return round(self._excluded_length / self._unit)
 
-    def within(self, kinds: NDArray[Any]) -> "Curation":
+    def within(self, kinds: NDArray[Any], *, required: bool = False) -> "Curation":
         """The same, with stand-ins of the excluded row's own kind, where one is left. `kinds` has each row's."""
         is_usable = np.ones(self.count, bool) if self.edges is None else np.diff(self.edges.values) > 0
         is_usable[self.excluded] = False
@@ -80,7 +82,8 @@ class Curation:
         low, high = np.maximum(low, middle - reach), np.minimum(high, middle + reach)
         depth = np.bincount(low, minlength=len(usable) + 1) - np.bincount(high, minlength=len(usable) + 1)
         (near,) = depth.cumsum().nonzero()
-        return Curation(self.count, self.edges, self._excluded, Peers(usable[near], near.searchsorted(low), high - low))
+        peers = Peers(usable[near], near.searchsorted(low), high - low, required)
+        return Curation(self.count, self.edges, self._excluded, peers)
 
     def rows(self, places: Ints, keys: Words) -> Ints:
         """Before any exclusion. `keys` has a key for the pass of each place, or one for all."""
@@ -96,6 +99,8 @@ class Curation:
             starts, counts = self.peers.starts[which], self.peers.counts[which]
             chosen = starts + (hash_each(~keys, places[moved]) >> np.uint64(1)).view(np.int64) % np.maximum(counts, 1)
             rows[moved[counts > 0]] = self.peers.rows[chosen[counts > 0]]
+            if self.peers.are_required:
+                rows[moved[counts == 0]] = self.excluded[which[counts == 0]]
         copied = moved if self.edges is None else slice(None)
         rows[copied] += self._copies(places[copied])
         return rows
@@ -174,6 +179,9 @@ class Curated(Stream):
 
     def is_shuffled(self, epoch: int) -> bool:
         return self._plain.is_shuffled(epoch)
+
+    def counts(self, epoch: int, start: int, stop: int) -> Ints | None:
+        return self._plain.counts(epoch, start, stop)
 
     def draws(self, epoch: int, positions: Ints) -> Draws:
         draws = self._plain.draws(epoch, self.plain_positions(epoch, positions))

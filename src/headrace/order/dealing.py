@@ -42,6 +42,12 @@ def deal(first: int, steps: int, step_size: int, topology: Ranks, *, shuffled: b
     return np.sort(_by_lane(starts, step_size, places), axis=1).ravel()
 
 
+def in_order_of_lanes(positions: Ints) -> Ints:
+    """The places of any positions, sorted as `deal` sorts a step."""
+    reversed_bits = _REVERSED_BYTES[positions & 255] << 8 | _REVERSED_BYTES[positions >> 8 & 255]
+    return reversed_bits.astype(np.uint16).argsort(kind="stable")
+
+
 def _by_lane(starts: Ints, size: int, places: Ints) -> Ints:
     """What is at these places once `size` positions from each start are sorted by their low bits, reversed.
 

@@ -39,6 +39,9 @@ class Depleted(Stream):
     def is_in_stored_order(self, epoch: int) -> bool:
         return epoch != self._epoch and not self.is_shuffled(epoch)
 
+    def counts(self, epoch: int, start: int, stop: int) -> Ints | None:
+        return None if epoch == self._epoch else self._others.counts(epoch, start, stop)
+
     def draws(self, epoch: int, positions: Ints) -> Draws:
         return self._stream(epoch).draws(epoch, self.in_full_order(positions) if epoch == self._epoch else positions)
 

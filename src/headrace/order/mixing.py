@@ -15,6 +15,8 @@ from headrace.order import Ints
 from headrace.order.integers import divide, hash_key, scale
 
 MIX_LANES = 256
+Drawn = int | tuple[int, ...]
+"""A source's draws: for each lane, or in all if it is too small to have lanes."""
 
 _MAX_TOTAL_WEIGHT = 1 << 44
 # The phases at each depth are those of the depth above times this: a lattice that covers the lanes evenly.
@@ -102,6 +104,14 @@ class Mixer:
 def has_lanes(samples: int) -> bool:
     """Lanes draw on a source at slightly different paces. A small one would repeat in some before others were done."""
     return samples >= 16 * MIX_LANES
+
+
+def span_of(drawn: Drawn) -> tuple[int, int]:
+    """All of a source's draws before the first of these have been made, and none from the second on."""
+    if isinstance(drawn, int):
+        return drawn, drawn
+    upcoming = np.array(drawn) * MIX_LANES + np.arange(MIX_LANES)
+    return int(upcoming.min()), max(0, int(upcoming.max()) - MIX_LANES + 1)
 
 
 def draws_by_lane(position: int | Ints) -> Ints:

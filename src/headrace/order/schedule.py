@@ -1,7 +1,7 @@
 """Cuts a stream into steps, and a rank's share of each step into batches."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, count, cycle, repeat
 from typing import Any, NamedTuple
@@ -17,6 +17,15 @@ _SLAB_POSITIONS = 16384
 _SLAB_POSITIONS_OF_ALL_RANKS = 1 << 18
 
 
+class Filling(NamedTuple):
+    """The steps of buckets that have begun to fill."""
+
+    waiting: bytes
+    """Two int64 for each bucket: how many samples are waiting, and how many positions back the first of them is."""
+    steps: int = 0
+    """Those taken in this epoch, where an epoch is a count of steps."""
+
+
 class Position(NamedTuple):
     """A place between two steps. It is the same on every rank. A finished epoch is the start of the next."""
 
@@ -28,6 +37,21 @@ class Position(NamedTuple):
     """Samples consumed since the mix last changed."""
     skipped: int = 0
     """Steps that a standing order has already skipped at this step, so that it applies only once."""
+    filling: Filling | None = None
+
+
+class Shape(NamedTuple):
+    """What a batch knows of its whole step."""
+
+    samples: int
+    batches: int = 1
+    """Of each rank."""
+    length: float | None = None
+    """The sum of the buckets' key."""
+    members: Any = None
+    """In a bucket's step, the "source", "index" and "length" of each sample."""
+    fixed: tuple[int, int] | None = None
+    """Where shapes are fixed: the bucket's bound, and the greatest length in this batch."""
 
 
 class Ticket(NamedTuple):
@@ -42,6 +66,7 @@ class Ticket(NamedTuple):
     after: Position | None
     """Where this batch leads, if it completes its step."""
     ends_epoch: bool
+    shape: Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +101,15 @@ class Schedule:
         whole, short = self._cut(samples)
         return whole * self.accumulate + sum(map(self._batches_in_step, short))
 
-    def repeats_in(self, samples: int) -> int:
-        """The samples that come twice, because a rank would otherwise have no batch."""
-        short = () if self.pad_last else self._cut(samples)[1]
+    def repeats_from(self, position: Position) -> int:
+        """The samples that come twice in this epoch, because a rank would otherwise have no batch."""
+        short = () if self.pad_last else self._cut(self.samples_left(position))[1]
         return sum(max(0, self._batches_in_step(size) * self.topology.world_size - size) for size in short)
+
+    @property
+    def leaves_a_rank_out(self) -> bool:
+        """Whether a rank may have no sample of its own in the whole first epoch."""
+        return self.stream.size(0) < self.topology.world_size
 
     def samples_left(self, position: Position) -> int:
         size = self.stream.size(position.epoch)
@@ -112,7 +142,7 @@ class Schedule:
     def advance(self, position: Position, steps: int) -> Position:
         """Where taking so many steps leads."""
         target, position = position.step + steps, self.settle(position)
-        for stop in sorted({target, *self.skips}):
+        for stop in sorted({target, *self._stops}):
             if position.step < stop <= target:
                 position = self.settle(self.jump(position, stop - position.step)._replace(step=stop, skipped=0))
         return position
@@ -124,6 +154,10 @@ class Schedule:
             position = self.advance(position, min(self.steps_in(self.samples_left(position)), self._calm(position)))
         return position
 
+    def rewound(self, position: Position) -> Position:
+        """The start of this epoch. An endless stream goes on where it is."""
+        return position._replace(offset=0)
+
     def after_epoch(self, end: Position) -> Position:
         """Where the next pass starts, after one whose last step has led to `end`."""
         return Position() if self.repeats_first_epoch else end
@@ -134,11 +168,15 @@ class Schedule:
             yield self.tickets(start)
             start = self.after_epoch(self.end_of_epoch(start))
 
+    def first_of(self, position: Position) -> int:
+        """The next position of the stream."""
+        return position.drawn if self.stream.endless else position.offset
+
     def whole_step(self, position: Position) -> Draws:
         """The draws of all ranks in the step that starts here."""
         whole, short = self._cut(self.samples_left(position))
         size = self.global_batch if whole else short[0]
-        return self.stream.draws(position.epoch, self._first(position) + np.arange(size))
+        return self.stream.draws(position.epoch, self.first_of(position) + np.arange(size))
 
     def tickets(self, position: Position) -> Iterator[Ticket]:
         """This rank's batches, from a settled position to the end of its epoch."""
@@ -156,43 +194,47 @@ class Schedule:
                 yield from self._short_step(position, short[0], after)
             position = after
 
-    def positions(self, position: Position) -> Iterator[Ints]:
-        """The positions of those batches, many at a time."""
+    def positions(self, position: Position) -> Generator[Ints, None, Position]:
+        """The positions of those batches, many at a time. It returns where they lead."""
         epoch, shuffled = position.epoch, self.stream.is_shuffled(position.epoch)
         slab = _SLAB_POSITIONS * self.topology.world_size // self.global_batch
         while position.epoch == epoch:
             whole, short = self._cut(self.samples_left(position))
             steps = max(1, min(whole, slab, self._calm(position)))
             if whole:
-                yield deal(self._first(position), steps, self.global_batch, self.topology, shuffled=shuffled)
+                yield deal(self.first_of(position), steps, self.global_batch, self.topology, shuffled=shuffled)
             else:
-                yield from (self._first(position) + places for _, places, _ in self._short_batches(short[0]))
+                yield from (self.first_of(position) + places for _, places, _ in self._short_batches(short[0]))
             position = self.advance(position, steps)
+        return position
 
     def _whole_steps(self, position: Position, steps: int, end: Position) -> Iterator[Ticket]:
-        epoch, offset, step, drawn, _ = position
+        epoch, offset, step, drawn, *_ = position
         size, accumulate = self.batch_size, self.accumulate
         shuffled = self.stream.is_shuffled(epoch)
-        positions = deal(self._first(position), steps, self.global_batch, self.topology, shuffled=shuffled)
+        positions = deal(self.first_of(position), steps, self.global_batch, self.topology, shuffled=shuffled)
         draws = self.stream.draws(epoch, positions)
         # Small batches are many, so their tickets are put together without a loop in Python.
         batches = draws.reshape(3, steps * accumulate, size, *draws.shape[2:]).swapaxes(0, 1)
         done = np.arange(steps)
         moved = (done[:-1] + 1) * self.global_batch
-        places = zip(repeat(epoch), (offset + moved).tolist(), count(step + 1), (drawn + moved).tolist(), repeat(0))
+        offsets, counts = (offset + moved).tolist(), (drawn + moved).tolist()
+        places = zip(repeat(epoch), offsets, count(step + 1), counts, repeat(0), repeat(None))
         afters: list[Any] = [None] * len(batches)
         afters[accumulate - 1 :: accumulate] = [*map(tuple.__new__, repeat(Position), places), end]
         numbers = (step + done).repeat(accumulate).tolist()
         parts = cycle(range(self.topology.rank * accumulate, (self.topology.rank + 1) * accumulate))
         ends = chain(repeat(False, len(batches) - 1), [end.epoch != epoch])
-        return map(tuple.__new__, repeat(Ticket), zip(batches, repeat(size), numbers, parts, afters, ends))
+        shapes = repeat(Shape(self.global_batch, accumulate))
+        return map(tuple.__new__, repeat(Ticket), zip(batches, repeat(size), numbers, parts, afters, ends, shapes))
 
     def _short_step(self, position: Position, size: int, end: Position) -> Iterator[Ticket]:
         batches = list(self._short_batches(size))
         for part, places, real in batches:
-            draws = self.stream.draws(position.epoch, self._first(position) + places)
+            draws = self.stream.draws(position.epoch, self.first_of(position) + places)
             after = end if part == batches[-1][0] else None
-            yield Ticket(draws, real, position.step, part, after, after is end and end.epoch != position.epoch)
+            ends_epoch = after is end and end.epoch != position.epoch
+            yield Ticket(draws, real, position.step, part, after, ends_epoch, Shape(size, len(batches)))
 
     def _short_batches(self, size: int) -> Iterator[tuple[int, Ints, int]]:
         """For each of this rank's batches in a short step: its part, its places in the step, and how many count."""
@@ -206,12 +248,14 @@ class Schedule:
                 places = np.concatenate([share, np.arange(self.batch_size - len(share))])
             yield part, places % size, int(np.count_nonzero(share < size))
 
-    def _calm(self, position: Position) -> int:
-        """The steps until the next standing skip."""
-        return min((step - position.step for step in self.skips if step > position.step), default=sys.maxsize)
+    @property
+    def _stops(self) -> Iterable[int]:
+        """The steps at which something changes."""
+        return self.skips
 
-    def _first(self, position: Position) -> int:
-        return position.drawn if self.stream.endless else position.offset
+    def _calm(self, position: Position) -> int:
+        """The steps until the next of those."""
+        return min((step - position.step for step in self._stops if step > position.step), default=sys.maxsize)
 
     def _batches_in_step(self, size: int) -> int:
         return -(-size // (self.batch_size * self.topology.world_size))

@@ -141,6 +141,28 @@ class Shuffler:
         after = self._edges.searchsorted(indices, "right")
         return self._edges[after - 1], self._edges[after]
 
+    def opened(self, consumed: int, key: int) -> tuple[Ints, Ints]:
+        """The starts and stops of the runs that the first so many positions may have touched, in ascending order."""
+        run, lanes, runs_in_window, *_ = self._shuffling
+        lane, window = np.arange(min(lanes, consumed)), run * runs_in_window
+        starts, sizes = _part(lane, *divmod(self._count, lanes))
+        last = starts + (consumed - 1 - lane) // lanes
+        stops = np.minimum(last - (last + lane * run) % window + window, starts + sizes)
+        keys = hash_each(np.array([key], np.uint64), 1)
+        if self._edges is None:
+            slots = [
+                np.append(np.arange(start, stop, run), stop - 1) for start, stop in zip(starts, stops, strict=True)
+            ]
+            # The stride may pass over the one short run, so that always counts.
+            short = np.arange(self._count // run * run, self._count)[:1]
+            indices = np.append(self._in_even_runs(np.concatenate(slots), keys), short)
+        else:
+            slot_stops, shifts = _shuffle_units(self._edges, keys.item())
+            low, high = slot_stops.searchsorted([starts, stops - 1], "right")
+            units = np.concatenate([np.arange(first, last + 1) for first, last in zip(low, high, strict=True)])
+            indices = slot_stops[units] - 1 + shifts[units]
+        return self.runs_around(np.unique(self.runs_around(indices)[0]))
+
     def _slots(self, positions: Ints, keys: Words) -> Ints:
         """Places in the shuffled runs, laid end to end."""
         run, lanes, runs_in_window, *_ = self._shuffling

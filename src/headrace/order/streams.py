@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.order import Ints
 from headrace.order.integers import divide, hash_each, hash_key
-from headrace.order.mixing import MIX_LANES, Mixer
+from headrace.order.mixing import Drawn
+from headrace.order.recut import Recut, Rest
 from headrace.order.shuffle import ResolvedShuffle, Shuffler
 
 Draws = Ints
@@ -37,10 +38,25 @@ class Track:
     """Sets the source's shuffles and augmentations apart from those of the others."""
     stretches: tuple[Stretch, ...]
     weight: int = 0
-    drawn: int | tuple[int, ...] = 0
-    """The draws made before this stage: for each lane, or in all if the source is too small to have lanes."""
+    drawn: Drawn = 0
+    """Before this stage."""
     removed_at: int | None = None
     """For a source that was taken out of a concatenation in mid-epoch, the position in the epoch's full order."""
+    recut: Recut | None = None
+    rest: Rest | None = field(default=None, compare=False)
+    """Worked out from `recut`, and not saved."""
+
+    def is_recut_in(self, pass_number: int) -> bool:
+        """Whether that pass has only what another block size left of it. A stretch of whole passes follows then."""
+        is_kept = any(each.first_pass == pass_number for each in self.stretches[:-1])
+        return is_kept and self.recut is not None and self.recut.pass_number == pass_number
+
+    def rest_in(self, pass_number: int) -> Rest | None:
+        return self.rest if self.rest and self.rest.pass_number == pass_number else None
+
+    def unit_edges(self, stretch: Stretch, stored: Ints | None) -> Ints | None:
+        rest = self.rest_in(stretch.first_pass)
+        return rest.edges if rest else stored
 
     def stretch_for(self, pass_number: int) -> Stretch | None:
         return next((each for each in reversed(self.stretches) if each.first_pass <= pass_number), None)
@@ -52,6 +68,7 @@ class Stream(ABC):
 
     def __init__(self, seed: int, tracks: Sequence[Track], unit_edges: UnitEdges) -> None:
         self.seed, self.tracks, self._unit_edges = seed, tracks, unit_edges
+        self._rests = {source: track.rest for source, track in enumerate(tracks) if track.rest}
 
     @abstractmethod
     def size(self, epoch: int) -> int: ...
@@ -65,6 +82,10 @@ class Stream(ABC):
     @abstractmethod
     def runs_around(self, source: int, pass_number: int, indices: Ints) -> tuple[Ints, Ints]:
         """The range of the source's indices that is read together with each of these."""
+
+    def counts(self, epoch: int, start: int, stop: int) -> Ints | None:
+        """How many of these positions each source has, if that is known without drawing them."""
+        return np.array([stop - start]) if len(self.tracks) == 1 else None
 
     def is_in_stored_order(self, epoch: int) -> bool:
         """Whether the epoch is its sources' samples, end to end."""
@@ -110,7 +131,7 @@ class Concatenation(Stream):
         return self._lineup(epoch).shuffler is not None
 
     def is_in_stored_order(self, epoch: int) -> bool:
-        return not self.is_shuffled(epoch)
+        return not self.is_shuffled(epoch) and not any(track.rest_in(epoch) for track in self.tracks)
 
     def draws(self, epoch: int, positions: Ints) -> Draws:
         sources, edges, key, shuffler = self._lineup(epoch)
@@ -119,12 +140,17 @@ class Concatenation(Stream):
         places = edges.searchsorted(positions, "right") - 1 if len(sources) > 1 else 0
         draws = np.empty((3, len(positions)), np.int64)
         draws[0], draws[1], draws[2] = sources[places], epoch, positions - edges[places]
+        for source, rest in self._rests.items():
+            if rest.pass_number == epoch:
+                draws[2, draws[0] == source] = rest.blocks(draws[2, draws[0] == source])
         return draws
 
     def runs_around(self, source: int, pass_number: int, indices: Ints) -> tuple[Ints, Ints]:
         shuffler, stretch = self._lineup(pass_number).shuffler, self.tracks[source].stretch_for(pass_number)
         if shuffler is None or stretch is None:
             return indices, indices + 1
+        if rest := self.tracks[source].rest_in(pass_number):
+            return rest.runs_around(indices)
         starts, stops = shuffler.runs_around(indices + stretch.start)
         return np.maximum(starts - stretch.start, 0), np.minimum(stops - stretch.start, stretch.size)
 
@@ -144,23 +170,28 @@ class Concatenation(Stream):
         return _Lineup(np.array(sources), edges, key, Shuffler(int(edges[-1]), shuffling, units))
 
     def _unit_starts(self, source: int, stretch: Stretch, shuffling: ResolvedShuffle) -> Ints:
-        edges = self._unit_edges[source]
+        edges = self.tracks[source].unit_edges(stretch, self._unit_edges[source])
         return stretch.start + (
             np.arange(0, stretch.size, shuffling.run) if edges is None else edges[edges < stretch.size]
         )
 
 
-class _Endless(Stream):
+class Endless(Stream):
     """Each source is an endless series of its own passes, and an epoch is just a count of positions."""
 
     endless = True
 
     def __init__(self, seed: int, tracks: Sequence[Track], unit_edges: UnitEdges, epoch_size: int) -> None:
-        super().__init__(seed, tracks, unit_edges)
-        self._epoch_size = epoch_size
+        """Tracks beyond `unit_edges` are of removed sources, which earlier positions may still draw."""
+        super().__init__(seed, tracks[: len(unit_edges)], unit_edges)
+        self._epoch_size, self._all_tracks = epoch_size, tracks
         self._shufflers = [
-            {each: Shuffler(each.size, each.shuffling, edges) for each in track.stretches if each.shuffling}
-            for track, edges in zip(tracks, unit_edges, strict=True)
+            {
+                each: Shuffler(each.size, each.shuffling, track.unit_edges(each, edges))
+                for each in track.stretches
+                if each.shuffling
+            }
+            for track, edges in zip(self.tracks, unit_edges, strict=True)
         ]
 
     def size(self, epoch: int) -> int:
@@ -173,17 +204,21 @@ class _Endless(Stream):
         stretch = self.tracks[source].stretch_for(pass_number)
         if stretch is None or stretch.shuffling is None:
             return indices, indices + 1
-        return self._shufflers[source][stretch].runs_around(indices)
+        return (self.tracks[source].rest_in(pass_number) or self._shufflers[source][stretch]).runs_around(indices)
 
     def _source_draws(self, source: int, numbers: Ints) -> Draws:
-        track = self.tracks[source]
         draws = np.full((3, len(numbers)), source)
+        if source >= len(self.tracks):
+            return draws
+        track = self.tracks[source]
         for stretch, chosen in _by_stretch(track, numbers):
             passes, indices = divide(numbers[chosen] - stretch.start, stretch.size)
             passes += stretch.first_pass
             if stretch.shuffling:
                 keys = hash_each(hash_key(self.seed, track.key), passes)
                 indices = self._shufflers[source][stretch].indices(indices, keys)
+            if rest := track.rest_in(stretch.first_pass):
+                indices = rest.blocks(indices)
             draws[1, chosen], draws[2, chosen] = passes, indices
         return draws
 
@@ -196,40 +231,12 @@ def _by_stretch(track: Track, numbers: Ints) -> list[tuple[Stretch, Any]]:
     return [(track.stretches[number], current == number) for number in np.unique(current).tolist()]
 
 
-class Parallel(_Endless):
+class Parallel(Endless):
     """One sample of every source at each position."""
 
     def draws(self, epoch: int, positions: Ints) -> Draws:
         numbers = [positions + np.sum(track.drawn) for track in self.tracks]
         return np.stack([self._source_draws(source, each) for source, each in enumerate(numbers)], axis=-1)
 
-
-class Weighted(_Endless):
-    """One sample at each position, of a source that the weights choose."""
-
-    def __init__(self, seed: int, tracks: Sequence[Track], unit_edges: UnitEdges, epoch_size: int, stage: int) -> None:
-        super().__init__(seed, tracks, unit_edges, epoch_size)
-        self._sources, self._mixer = stage_mixer(seed, tracks, stage)
-
-    def draws(self, epoch: int, positions: Ints) -> Draws:
-        draws = np.empty((3, len(positions)), np.int64)
-        parts = list(self._mixer.draw(positions))
-        without_lanes = [part[:2] for part in parts if isinstance(self.tracks[self._sources[part[0]]].drawn, int)]
-        overall = self._mixer.counts_over_all_lanes(positions, without_lanes)
-        for number, places, counts in parts:
-            source = self._sources[number]
-            drawn = self.tracks[source].drawn
-            if isinstance(drawn, int):
-                numbers = drawn + overall[places]
-            else:
-                lanes = self._mixer.lanes(positions[places])
-                numbers = (np.array(drawn)[lanes] + counts) * MIX_LANES + lanes
-            draws[:, places] = self._source_draws(source, numbers)
-        return draws
-
-
-def stage_mixer(seed: int, tracks: Sequence[Track], stage: int) -> tuple[list[int], Mixer]:
-    """The sources that have weight, and their mixer. They go by key, so that listing them otherwise changes nothing."""
-    sources = sorted((source for source, track in enumerate(tracks) if track.weight), key=lambda s: tracks[s].key)
-    # With the same phases in every stage, the lanes would drift apart over many changes of mix.
-    return sources, Mixer([tracks[source].weight for source in sources], hash_key(seed, stage))
+    def counts(self, epoch: int, start: int, stop: int) -> Ints:
+        return np.full(len(self.tracks), stop - start)

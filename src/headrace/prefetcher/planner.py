@@ -133,8 +133,10 @@ class Planner:
     def _runs(self, number: int, passes: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """What to download with each of these samples."""
         work, starts, stops = self._work, indices.copy(), indices + 1
-        for first_pass, _, count, shuffling in self._stream.tracks[number].stretches:
-            if shuffling and (chosen := (passes >= first_pass) & (indices < count)).any():
+        track = self._stream.tracks[number]
+        for first_pass, _, count, shuffling in track.stretches:
+            chosen = passes == first_pass if track.rest_in(first_pass) else (passes >= first_pass) & (indices < count)
+            if shuffling and chosen.any():
                 starts[chosen], stops[chosen] = self._stream.runs_around(number, first_pass, indices[chosen])
                 if shuffling.pieces > 1 and not shuffling.is_all_open(count) and not work.has_room_for_runs:
                     runs = indices[chosen], starts[chosen], stops[chosen]
@@ -165,7 +167,7 @@ def _looks(work: Work) -> tuple[int, int]:
     """Long runs show in a small part of the order: the first so many of each so many positions. Zeros for all of it."""
     look, period, ranks = 0.0, math.inf, work.order.topology.world_size
     for number, share in work.shares.items():
-        if (shuffling := work.shuffling(number)) is None or number in work.rare:
+        if (shuffling := work.shuffling(number)) is None or number in work.rare or not work.order.is_regular:
             return 0, 0
         draws_of_a_lane = shuffling.window * max(_DRAWS_TO_FIND_A_RUN, 2 * shuffling.pieces)
         look = max(look, max(shuffling.lanes / ranks, 1) * draws_of_a_lane / share)

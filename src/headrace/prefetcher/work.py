@@ -12,8 +12,9 @@ from headrace.order.dealing import Ranks
 from headrace.order.schedule import Position, Schedule
 from headrace.order.share import Share
 from headrace.order.shuffle import ResolvedShuffle
-from headrace.order.streams import Stream, Weighted
+from headrace.order.streams import Stream
 from headrace.order.views import View
+from headrace.order.weighted import Weighted
 
 Epoch = tuple[int, Iterator[Ints]]
 """Its number, and one rank's positions in it, many at a time."""
@@ -43,12 +44,19 @@ class Order:
     start: Position = Position()  # noqa: RUF009
     passed: int = 0
     """The samples after `start` that have been read already."""
+    is_regular: bool = True
+    """Whether positions come lane after lane, in a mix that stays the same."""
 
 
 def scheduled_epochs(schedule: Schedule, start: Position) -> Iterator[Epoch]:
+    """Each must be used up before the next is asked for."""
+
+    def positions() -> Iterator[Ints]:
+        nonlocal start
+        start = schedule.after_epoch((yield from schedule.positions(start)))
+
     while True:
-        yield start.epoch, schedule.positions(start)
-        start = schedule.after_epoch(schedule.end_of_epoch(start))
+        yield start.epoch, positions()
 
 
 def shared_epoch(share: Share, _: Position) -> list[Epoch]:
@@ -69,7 +77,7 @@ class Work:
     def shares(self) -> dict[int, float]:
         """The part of all positions that each target's shuffle gets. A concatenation has one shuffle for all."""
         tracks = self.order.stream.tracks
-        if not isinstance(self.order.stream, Weighted):
+        if not isinstance(self.order.stream.plain, Weighted):
             return dict.fromkeys(self.targets, 1.0)
         total = sum(track.weight for track in tracks)
         return {number: tracks[number].weight / total for number in self.targets if tracks[number].weight}

@@ -3,6 +3,7 @@
 import inspect
 import io
 import json
+import math
 import pickle
 import re
 import runpy
@@ -19,10 +20,14 @@ import torch
 
 from headrace.datasets import curating
 from headrace.datasets.base import catalog_of
+from headrace.datasets.buckets import Buckets
 from headrace.datasets.planning import Plan
+from headrace.datasets.sorting import sorted_into
 from headrace.datasets.sources import Catalog, Preferences, StoredSource
 from headrace.errors import HeadraceError, brief, log
 from headrace.formats.reader import Columns, Reader
+from headrace.loading.loader import StreamingDataLoader
+from headrace.loading.open_steps import has_same_keys
 from headrace.loading.scheduling import replay
 from headrace.loading.state import SavedSource, State
 from headrace.loading.state_checks import checked_state
@@ -52,7 +57,9 @@ def saved_state(location: str, loader: int | None, storage_options: Mapping[str,
     return checked_state(list(states.values())[loader or 0])
 
 
-def draws_of_steps(state: State, given: Sequence[StoredSource], steps: range) -> list[tuple[int, StoredSource, int]]:
+def draws_of_steps(
+    state: State, given: Sequence[StoredSource], steps: range, buckets: Buckets | None
+) -> list[tuple[int, StoredSource, int]]:
     """The step, source and stored index of each sample that all the ranks take."""
     if not state.anchor.pace.global_batch:
         raise HeadraceError("This checkpoint is from before the first step, so it has no batch size. Use a later one.")
@@ -87,20 +94,44 @@ def draws_of_steps(state: State, given: Sequence[StoredSource], steps: range) ->
     )
     # Not a resume, which would take appended data or another Shuffle for a change, and forget the past.
     plan = Plan(catalog, Preferences(), keeps_places=state.stand_ins)
-    stream, start = plan.stream([entry.track for entry in state.mix.sources], state.mix.stage), state.anchor.position
+    if state.mix.buckets:
+        plan = _with_saved_buckets(plan, state, buckets)
+    stream = plan.stream([entry.track for entry in state.mix.sources], state.mix.stage, state.mix.stages)
+    start = state.anchor.position
     for entry, source in zip(entries, sources, strict=False):
         if source and entry.excluded and not source.excluded:
-            _without_the_list(entry, is_left_out=stream.plain.is_in_stored_order(start.epoch) and not state.stand_ins)
+            is_in_order = stream.plain.is_in_stored_order(start.epoch) and not state.stand_ins
+            _without_the_list(entry, is_left_out=is_in_order)
     start, drawn = start._replace(offset=stream.own_position(start.epoch, start.offset)), []
     for step in steps:
-        schedule = replay(stream, state.anchor, step, {})
-        numbers, _, indices = schedule.whole_step(schedule.advance(start, step - start.step)).reshape(3, -1)
+        schedule = replay(plan, stream, state.anchor, step, {})
+        start = schedule.advance(start, step - start.step)
+        numbers, _, indices = schedule.whole_step(start).reshape(3, -1)
         for number in set(numbers.tolist()):
             indices[numbers == number] = listed[number].view.ids(listed[number].rows_of(indices[numbers == number]))
         drawn += [
             (step, listed[number], index) for number, index in zip(numbers.tolist(), indices.tolist(), strict=True)
         ]
     return drawn
+
+
+def _with_saved_buckets(plan: Plan, state: State, given: Buckets | None) -> Plan:
+    saved, entries = state.mix.buckets, state.mix.sources
+    assert saved
+    fix = "Give a function that returns the run's StreamingDataLoader, as FILE.py:FUNCTION."
+    if saved.by == "" and given is None:
+        raise HeadraceError(f"The run's buckets go by a function or an array, which a checkpoint does not keep. {fix}")
+    by, bounds = given.by if given else saved.by, saved.bounds and [*saved.bounds[:-1], math.inf]
+    count = len(saved.columns)
+    catalog = replace(plan.catalog, sources=plan.catalog.sources[:count], weights=plan.catalog.weights[:count])
+    sorting = sorted_into(Buckets(by, bounds=bounds and list(bounds)), catalog)
+    sizes = [(source.count, rows) for source, (_, rows, _) in zip(catalog.sources, saved.columns, strict=True)]
+    if len(sorting.labels) != len(saved.labels) or not has_same_keys(saved, sorting, entries):
+        raise HeadraceError(f"This data does not fall into the buckets that the run had. {fix}")
+    if any(now != then for now, then in sizes):
+        sorting = sorting.of_first_rows([then for _, then in sizes])
+    shuffle = any(entry.track.stretches[-1].shuffling for entry in entries)
+    return replace(plan, catalog=catalog, sorting=sorting, asked=Preferences(shuffle=shuffle))
 
 
 def _without_the_list(entry: SavedSource, *, is_left_out: bool) -> None:
@@ -181,8 +212,8 @@ def source_of(reader: Reader, block_size: int | None = None, columns: Columns = 
     return StoredSource(reader=reader, view=view, block_size=block_size, columns=None, transforms=())
 
 
-def sources_from(file: str, name: str, arguments: Mapping[str, Any]) -> list[StoredSource]:
-    """Those of the dataset that a function of the user's returns."""
+def sources_from(file: str, name: str, arguments: Mapping[str, Any]) -> tuple[list[StoredSource], Buckets | None]:
+    """Those of the dataset or loader that a function of the user's returns, and a loader's buckets."""
     path = Path(file).expanduser().absolute()
     if not path.is_file():
         raise HeadraceError(f"There is no file {path}. Check the path.")
@@ -194,7 +225,9 @@ def sources_from(file: str, name: str, arguments: Mapping[str, Any]) -> list[Sto
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
         raise HeadraceError(f"{name}() can't be called: {error}. Give its arguments as --arguments JSON.") from None
-    sources = catalog_of(function(**arguments)).sources
+    made = function(**arguments)
+    dataset, buckets = (made.dataset, vars(made)["buckets"]) if isinstance(made, StreamingDataLoader) else (made, None)
+    sources = catalog_of(dataset).sources
     if not all(isinstance(source, StoredSource) for source in sources):
         raise HeadraceError(f"{name}() must return a StreamingDataset, or a mixture of them. For others, use batch_at.")
-    return cast(list[StoredSource], sources)
+    return cast(list[StoredSource], sources), buckets

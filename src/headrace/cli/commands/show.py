@@ -2,7 +2,7 @@
 
 Samples are shown as they are stored, before any transform. With --checkpoint, give only the locations of the run's
 datasets, in any order: the seed, block size, splits and weights are the checkpoint's. For a run on another view, give
-FILE.py:FUNCTION, a function that returns the dataset.
+FILE.py:FUNCTION, a function that returns the dataset or the loader.
 """
 
 import argparse
@@ -147,12 +147,14 @@ def _by_step(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
     from headrace.formats.opening import open_reader
 
     options, steps, given = read_options(arguments), arguments.step, []
+    buckets = None
     for location in (arguments.dataset, *arguments.more):
         match = _FUNCTION.fullmatch(location)
         if location.endswith(".py"):
             raise HeadraceError(f"Name the function that returns the dataset too, as in {location}:FUNCTION.")
         if match:
-            given += sources_from(match[1], match[2], arguments.arguments)
+            sources, buckets = sources_from(match[1], match[2], arguments.arguments)
+            given += sources
         else:
             given.append(source_of(open_reader(location, options)))
     columns = _columns(arguments.columns, [source.reader for source in given])
@@ -161,7 +163,7 @@ def _by_step(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
     limit = _MOST_SAVED_SAMPLES if only_saves else _MOST_SAMPLES
     if len(steps) > 1 and (count := len(steps) * state.anchor.pace.global_batch) > limit:
         raise HeadraceError(f"That is {count:,} samples, and the limit is {limit:,}. Ask for fewer steps.")
-    draws = draws_of_steps(state, given, steps)
+    draws = draws_of_steps(state, given, steps, buckets)
     by_source: dict[StoredSource, list[int]] = {}
     for _, source, index in draws:
         by_source.setdefault(source, []).append(index)

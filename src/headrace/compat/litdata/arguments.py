@@ -64,15 +64,9 @@ def _dataset(given: Given) -> None:
 
 
 def _combined(given: Given) -> None:
-    if given.pop("batching_method", "stratified") != "stratified":
-        raise _refusal("batching_method but 'stratified'", "For batches of one source, give each its own loader.")
     over_all, weights = given.pop("iterate_over_all", None), given.get("weights")
-    if isinstance(given.get("datasets"), Mapping):
-        raise _refusal("dict of datasets", "Give lists of datasets and weights, and each StreamingDataset a name=.")
-    if isinstance(weights, Mapping):
-        raise _refusal("dict of weights", f"Give a list, in the order of the datasets. {NEW_WEIGHTS}")
-    if given.pop("weight_mode", "samples") != "samples":
-        raise _refusal("weight_mode but 'samples'", "Read each source with one TokensLoader(block_size).")
+    if "weight_mode" in given:
+        given["weight_by"] = given.pop("weight_mode")
     if given.pop("max_repeats", None) is not None:
         raise _refusal("max_repeats", "Choose weights and epoch_size. The log gives each source's passes in an epoch.")
     policy = given.pop("exhaustion_policy", None)
@@ -88,10 +82,14 @@ def _combined(given: Given) -> None:
     if over_all is False and weights is not None and "epoch_size" not in given:
         # LitData's epoch then ends with the first source to run out. Bad weights are the mixture's to refuse.
         with suppress(ArithmeticError, KeyError, TypeError, ValueError):
-            pairs = zip(given["datasets"], weights, strict=True)
-            given["epoch_size"] = max(
-                1, round(min(len(each) / weight for each, weight in pairs if weight) * sum(weights))
-            )
+            datasets = given["datasets"]
+            if isinstance(datasets, Mapping):
+                weights = [weights[name] for name in datasets] if isinstance(weights, Mapping) else weights
+                datasets = datasets.values()
+            if not isinstance(weights, Mapping) and given.get("weight_by", "samples") == "samples":
+                pairs = zip(datasets, weights, strict=True)
+                passes = min(len(each) / weight for each, weight in pairs if weight)
+                given["epoch_size"] = max(1, round(passes * sum(weights)))
 
 
 def _parallel(given: Given) -> None:

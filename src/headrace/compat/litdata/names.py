@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace.errors import HeadraceError
 
-NEW_WEIGHTS = "To change the mix, resume from a checkpoint with other weights: each source goes on from its place."
+NEW_WEIGHTS = "To change the mix, pass weights={step: [...]}, or resume from a checkpoint with other weights."
 _ADVICE = {
     "WeightSchedule WeightScheduler LambdaWeightScheduler MultiStepWeightScheduler LinearWeightScheduler "
     "CosineAnnealingWeightScheduler CooldownWeightScheduler SequentialWeightScheduler "

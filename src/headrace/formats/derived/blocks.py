@@ -103,6 +103,9 @@ class CutBlocks(DerivedReader):
         rows = self._rows.view.places_of(documents)
         return blocks_between(self._edges.values[rows], self._edges.values[rows + 1], self._block_size, len(self))
 
+    def with_block_size(self, block_size: int) -> "CutBlocks | None":
+        return CutBlocks(self._rows, self._edges, block_size, boundaries=False) if type(self) is CutBlocks else None
+
     @property
     def document_count(self) -> int:
         return len(self._rows.reader)

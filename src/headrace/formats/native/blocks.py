@@ -32,7 +32,7 @@ class BlockReader(Reader):
             )
         self.url, self.fields, self.wants_hints = documents.url, documents.fields, documents.wants_hints
         self._bodies, self._block_size, self._boundaries = bodies, block_size, boundaries
-        self._documents = DocumentFinder(bodies)
+        self._source, self._documents = documents, DocumentFinder(bodies)
         # A block belongs to the segment that completes it, so an append leaves every earlier block where it was.
         last_chunks = bodies.sample_edges.searchsorted(np.cumsum([each.count for each in documents.segments]))
         counts = np.diff(bodies.token_edges[last_chunks] // block_size, prepend=0).tolist()
@@ -58,6 +58,9 @@ class BlockReader(Reader):
         if self._boundaries:
             self._bodies.expect_offsets(cut_at_edges(self._bodies.token_edges, starts, stops)[0])
         self._bodies.expect_tokens(starts, stops)
+
+    def with_block_size(self, block_size: int) -> Reader | None:
+        return None if self._source.packed_block_size else self._source.as_blocks(block_size, None)
 
     @property
     def document_count(self) -> int:

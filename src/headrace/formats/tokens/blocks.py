@@ -114,6 +114,13 @@ class Blocks(ForeignReader):
     def contents(self, segments: int | None = None) -> str:
         return self._source.contents(segments)
 
+    def with_block_size(self, block_size: int) -> "Blocks":
+        return Blocks(self._source, self._streams, block_size, boundaries=False)
+
+    @property
+    def cut_edges(self) -> Ints:
+        return self._edges
+
     @property
     def document_count(self) -> int | None:
         return int(self._streams.documents.counts.sum()) if self._streams.documents else None

@@ -1,6 +1,7 @@
 """Makes batches from tickets. It keeps no position, so any process can make any batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from headrace.datasets.transforms import Transform, apply, as_functions
 from headrace.errors import HeadraceError
 from headrace.loading.making.collation import Allocate, batches_from_stack, collate, collating_into, with_mask
 from headrace.loading.making.fields import Field
-from headrace.loading.making.padding import PadCollate, padded_batch
+from headrace.loading.making.padding import PadCollate, padded_batch, padding_to
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Ticket
 from headrace.order.streams import Draws, Stream
@@ -23,6 +24,8 @@ from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.system.meter import meter
 
 Collate = Callable[[list[Any]], Any]
+Label = tuple[int, int, int, tuple[int, int] | None]
+"""A ticket's `real`, `step` and `part`, and its shape's `fixed`."""
 
 # Reading has a fixed cost for each call and source, so small batches are read several at a time. The result should
 # still fit the processor's cache.
@@ -38,14 +41,14 @@ class BatchRequest(NamedTuple):
 
     draws: Draws
     sizes: list[int]
-    labels: list[tuple[int, int, int]]
-    """Each ticket's `real`, `step` and `part`."""
+    labels: list[Label]
     hints: ReadHints = NO_HINTS
 
     @staticmethod
     def of(tickets: Sequence[Ticket], hints: ReadHints) -> "BatchRequest":
         draws = np.concatenate([ticket.draws for ticket in tickets], axis=1)
-        return BatchRequest(draws, [each.draws.shape[1] for each in tickets], [each[1:4] for each in tickets], hints)
+        labels = [(each.real, each.step, each.part, each.shape.fixed) for each in tickets]
+        return BatchRequest(draws, [each.draws.shape[1] for each in tickets], labels, hints)
 
 
 class Report(NamedTuple):
@@ -128,7 +131,7 @@ class BatchMaker:
         if self._transforms:
             batches = map(self._transformed, batches, [draws[:, each] for each in rows], request.labels)
         if self._masks:
-            batches = map(with_mask, batches, [real for real, _, _ in request.labels], request.sizes)
+            batches = map(with_mask, batches, [label[0] for label in request.labels], request.sizes)
         return batches
 
     def make_one(self, ticket: Ticket) -> Any:
@@ -138,14 +141,14 @@ class BatchMaker:
         self,
         draws: Draws,
         stored: list[Any] | None,
-        label: tuple[int, int, int],
+        label: Label,
         hints: ReadHints,
         allocate: Allocate | None,
     ) -> Any:
-        _, step, part = label
+        _, step, part, fixed = label
         with meter.timing("transform" if self.runs_user_code else "decode"):
             samples = self._samples.samples(draws, self._replaced, hints, step, stored)
-            with collating_into(allocate):
+            with collating_into(allocate), padding_to(fixed) if fixed else nullcontext():
                 return self._collated(samples, draws, step, part)
 
     def _stacked(self, request: BatchRequest) -> Any | None:
@@ -168,8 +171,8 @@ class BatchMaker:
         with self._samples.globals_restored(), self._samples.scope(draws, lambda _: key, step):
             return self._collate_generators.call_seeded(key, self._collate_fn, samples)
 
-    def _transformed(self, batch: Any, draws: Draws, label: tuple[int, int, int]) -> Any:
-        _, step, part = label
+    def _transformed(self, batch: Any, draws: Draws, label: Label) -> Any:
+        _, step, part, _ = label
         key = hash_key(self._transform_key ^ step, part)
         with (
             meter.timing("transform"),

@@ -1,6 +1,8 @@
 """`PadCollate`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import chain
@@ -19,6 +21,7 @@ from headrace.loading.making.fields import WHOLE_SAMPLE, Field, array_of, widene
 _IGNORED_LABEL = -100
 _MOST_AXES = 64
 _NUMBERS = (int, float, np.number, np.bool_)
+_fixed: ContextVar[tuple[int, int] | None] = ContextVar("fixed", default=None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,16 @@ class PadCollate:
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return padded_batch(self, samples, WHOLE_SAMPLE)
+
+
+@contextmanager
+def padding_to(fixed: tuple[int, int]) -> Iterator[None]:
+    """Pad to a bucket's bound. `fixed` has that, and the greatest length that the batch's samples had as keys."""
+    token = _fixed.set(fixed)
+    try:
+        yield
+    finally:
+        _fixed.reset(token)
 
 
 def padded_batch(options: PadCollate, samples: Sequence[Any], field: Field) -> Any:
@@ -114,6 +127,8 @@ class _Sequences:
             or any(isinstance(each, Mapping) and key in each for each in by_field)
             or (first.ndim == 1 and not isinstance(options.pad_values, Mapping))
         )
+        self._bound, longest = _fixed.get() or (None, None)
+        self.is_padded |= max(self.lengths) == longest
 
     def __call__(self) -> Any:
         return (self.batch(), self.kept_lengths()) if self._options.lengths else self.batch()
@@ -122,8 +137,14 @@ class _Sequences:
         if not self.is_padded:
             return collate(self._tensors, self.field)
         first, axis, longest = self._tensors[0], self._axis, max(self.lengths)
-        length = longest + -longest % (self._options.multiple_of or 1)
-        length = min(length, self._limit or length)
+        length = self._bound or longest
+        length += -length % (self._options.multiple_of or 1)
+        if longest > length and not self._limit:
+            raise HeadraceError(
+                f"{self.field} has {longest:,} items, and shapes are fixed at its bucket's bound, {length:,}. Have the "
+                "buckets' key count what a transform adds, or give PadCollate a max_length for this field."
+            )
+        length = self._limit if self._limit and longest > length else min(length, self._limit or length)
         if not (first.is_floating_point() or first.is_complex() or _holds(first.dtype, self._value)):
             raise HeadraceError(
                 f"{self.field} is {first.dtype}, which can't hold the pad value {self._value}. Widen it."

@@ -29,6 +29,17 @@ def shared(cache: Cache | None, values: Array) -> Table:
     return Table(values.copy()) if table.values is values else table
 
 
+def mapped_or_shared(cache: Cache | None, values: Array) -> Table:
+    """As `shared`, but a whole column that is mapped from the cache needs no second file."""
+    mapping = values.base
+    while mapping is not None and not isinstance(mapping, np.memmap):
+        mapping = getattr(mapping, "base", None)
+    is_whole = mapping is not None and (mapping.shape, mapping.dtype) == (values.shape, values.dtype)
+    if is_whole and cache and Path(str(mapping.filename)).parent == Path(cache.space.root, "tables"):  # type: ignore[union-attr]
+        return Table(values, str(mapping.filename))  # type: ignore[union-attr]
+    return shared(cache, values)
+
+
 def derived(cache: Cache | None, key: str, produce: Callable[[], Array]) -> Table:
     """The array that `key` names. One process of the node produces it, and the others wait."""
     if cache is None:

@@ -1,0 +1,120 @@
+"""Has the Trainer follow a loader whose steps differ: the tickets say where a step and an epoch end."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from headrace.compat import lightning
+from headrace.errors import HeadraceError
+from headrace.loading.hosts import Host
+from headrace.loading.session import Session
+from headrace.order.schedule import Position, Ticket
+from headrace.order.shaped import Ramped, Shaped
+from headrace.topology import Topology
+
+if TYPE_CHECKING:
+    from headrace.compat.lightning import Trainer
+
+
+class Steering:
+    """Lightning would step and zero the gradients by the batch's number, and give every epoch one length."""
+
+    def __init__(self, trainer: Trainer, session: Session) -> None:
+        self._trainer, self._session = trainer, session
+        self._ticket: Ticket | None = None
+        self._limit: float = math.inf
+        self.length = 0
+        """The batches in the whole of this epoch, before any limit."""
+        self._undo = [lightning.estimate_steps_with(trainer, self._steps_in_epochs)]
+        module = trainer.lightning_module
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            raise HeadraceError(
+                "With buckets, a ramp or a ceiling, training_step must take one batch, and not dataloader_iter. To "
+                "step the optimizer yourself, use manual optimization and the loader's ends_step."
+            )
+        if trainer.strategy.handles_gradient_accumulation:
+            _check_fixed_count(trainer, self._schedule)
+        elif module.automatic_optimization:
+            self._undo += lightning.accumulate_by(trainer, self._place_in_step)
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def begin_epoch(self) -> None:
+        self.length = len(self._session)
+        self._limit = self._limit_of(self.length)
+        lightning.set_epoch_length(self._trainer, int(min(self.length, self._limit)))
+
+    def resume_epoch(self, batches: int, length: int) -> int:
+        """So many of an epoch's batches had been taken. Returns how many that is on these ranks."""
+        self.begin_epoch()
+        batches = max(1, batches * self.length // length)
+        lightning.set_epoch_length(self._trainer, max(int(self._trainer.num_training_batches), batches + 1))
+        return batches
+
+    def before_batch(self, ticket: Ticket) -> None:
+        """The length is put right where it was only an estimate, as after a skip. A limit waits for its step's end."""
+        trainer, self._ticket = self._trainer, ticket
+        if len(lightning.training_loaders(trainer)) > 1:
+            raise HeadraceError(
+                "A loader with buckets, a ramp or a ceiling decides where steps end, so it must be the only one for "
+                "training. Mix the data in a CombinedStreamingDataset."
+            )
+        if (number := lightning.current_progress(trainer).batches + 1) == 1:
+            self.begin_epoch()
+        is_last = ticket.ends_epoch or (ticket.after is not None and number >= self._limit)
+        lightning.set_epoch_length(trainer, number if is_last else max(int(trainer.num_training_batches), number + 1))
+
+    @property
+    def _schedule(self) -> Shaped:
+        schedule = self._session.schedule
+        assert isinstance(schedule, Shaped)
+        return schedule
+
+    def _place_in_step(self) -> tuple[int, int]:
+        ticket = self._ticket
+        return (ticket.part % ticket.shape.batches, ticket.shape.batches) if ticket else (0, 1)
+
+    def _limit_of(self, length: int) -> float:
+        limit = self._trainer.limit_train_batches
+        return limit if isinstance(limit, int) else math.inf if limit == 1 else int(length * limit)
+
+    def _steps_in_epochs(self, epochs: int) -> int:
+        schedule, step = replace(self._schedule, skips={}), 0
+        last_change = schedule.ramp[-1][0] if isinstance(schedule, Ramped) else 0
+        for epoch in range(epochs):
+            position = Position(epoch, step=step)
+            steps, batches = schedule.steps_in_epoch(position), schedule.batches_in_epoch(position)
+            steps = math.ceil(steps * min(batches, self._limit_of(batches)) / batches)
+            if step >= last_change:
+                return step + steps * (epochs - epoch)
+            step += steps
+        return step
+
+
+def fix_accumulation(trainer: Trainer, session: Session) -> lightning.Undo:
+    """Before a strategy such as DeepSpeed reads the Trainer's count, once and for all."""
+    before = trainer.accumulate_grad_batches
+    session.open(Host(topology=Topology.detect(trainer), accumulate=before))
+    schedule = session.schedule
+    if isinstance(schedule, Shaped) and before == 1:
+        trainer.accumulate_grad_batches = schedule.batches_of(schedule.forms[0])
+    return lambda: setattr(trainer, "accumulate_grad_batches", before)
+
+
+def _check_fixed_count(trainer: Trainer, schedule: Shaped) -> None:
+    counts, name = sorted(set(map(schedule.batches_of, schedule.forms))), type(trainer.strategy).__name__
+    if len(counts) > 1:
+        raise HeadraceError(
+            f"{name} fixes the accumulation at the start, but these steps need {counts[0]} to {counts[-1]} batches. "
+            "Leave out batch_size or device_budget, and set Trainer(accumulate_grad_batches=...) yourself."
+        )
+    if counts[0] != trainer.accumulate_grad_batches:
+        raise HeadraceError(
+            f"{name} has fixed the accumulation before it saw this loader. Pass Trainer(accumulate_grad_batches="
+            f"{counts[0]}), or give fit() the loader itself or a StreamingDataModule."
+        )
