@@ -300,7 +300,7 @@ class Limit:
         if data.is_tokens:
             tokens = np.stack(samples)
             if job.trainer:
-                return [torch.from_numpy(tokens[indices]) for indices in order]
+                return DataLoader([torch.from_numpy(tokens[indices]) for indices in order], batch_size=None)
             return _Epochs(lambda: (torch.from_numpy(tokens[indices]) for indices in order))
         kinds = {"caption": object, "data": object}
         columns = {key: np.array([each[key] for each in samples], kinds.get(key)) for key in samples[0]}

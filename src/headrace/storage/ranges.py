@@ -4,6 +4,7 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -285,8 +286,10 @@ class RangeReader(Generic[AnyBlob]):
         """
         if unverified:
             with OpenFile() as last:
-                for number, frame in unverified:
-                    self._verify(self._piece(number, frame), frame, last)
+                pieces = [self._piece(*each) for each in unverified]
+                self._touch(pieces, unverified)
+                for piece, (_, frame) in zip(pieces, unverified, strict=True):
+                    self._verify(piece, frame, last)
         blobs, addresses, sizes = cuts.blobs, self._addresses[cuts.slots] + cuts.within, cuts.sizes
         if not self._files:
             return gather(addresses, sizes)
@@ -306,6 +309,13 @@ class RangeReader(Generic[AnyBlob]):
         if content[end:].tobytes() != self._marks[marked].tobytes():
             raise self._unreadable(int(marked[content[end:] != self._marks[marked]][0]))
         return content[:end]
+
+    def _touch(self, pieces: list[Piece], frames: list[Frame]) -> None:
+        """Read a byte of each through its mapping. From a cold disk, the kernel then reads ahead in large pieces."""
+        starts = [frame * self._blobs[number].frame_bytes for number, frame in frames]
+        addresses = np.array([piece.region.address + piece.origin for piece in pieces]) + starts
+        with suppress(UnreadableRangeError):  # Verifying will say which.
+            gather(addresses, np.ones_like(addresses))
 
     def _unreadable(self, number: int) -> HeadraceError:
         url = self._blobs[number].url
