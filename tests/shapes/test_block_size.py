@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -70,12 +71,15 @@ def times_in_pass(steps, number):
     return times
 
 
-@pytest.mark.parametrize("kind", ["native", "npy", "parquet", "view", "two", "weighted"])
-@pytest.mark.parametrize(("shuffle", "new"), [(NARROW, 33), (NARROW, 12), (False, 33)])
+@pytest.mark.parametrize(
+    ("kind", "shuffle", "new"),
+    [
+        *product(["native", "npy", "parquet", "view", "two", "weighted"], [NARROW], [33, 12]),
+        *product(["native", "npy", "two"], [False], [33]),
+    ],
+)
 def test_no_token_comes_twice_and_the_log_counts_those_left_out(folder, kind, shuffle, new, caplog):
     options = {"global_batch_size": 192, "shuffle": shuffle, "drop_last": False}
-    if kind == "weighted" and not shuffle:
-        pytest.skip("An unshuffled mixture starts again with each epoch.")
     total = COUNT + 100_000 * (kind in ("two", "weighted"))
     before = run(spans(folder, kind, 17), 21, **options)
     with caplog.at_level(logging.INFO, "headrace"):

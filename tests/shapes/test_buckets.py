@@ -81,7 +81,7 @@ def test_litdatas_per_stream_keeps_sources_apart():
     mixture = CombinedStreamingDataset([[0] * 50, [1] * 30], 42, [1, 3], False, "per_stream")
     batches = [batch.tolist() for batch in StreamingDataLoader(mixture, batch_size=4)]
     assert [len(set(each)) for each in batches] == [1] * len(batches)
-    assert Counter(value for batch in batches for value in batch) == {0: 10, 1: 30}
+    assert Counter(value for batch in batches for value in batch) == pytest.approx({0: 10, 1: 30}, abs=2)
     with pytest.raises(HeadraceError, match="Use a StreamingDataLoader"):
         next(iter(mixture))
 

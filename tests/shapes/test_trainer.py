@@ -289,7 +289,8 @@ def test_show_takes_a_function_of_the_buckets_from_a_loader(data, tmp_path, caps
     (script := tmp_path / "job.py").write_text(
         "from headrace import *\n"
         "def loader():\n"
-        f"    return StreamingDataLoader(StreamingDataset({data!r}), 9, shuffle=True, buckets=Buckets(lambda s: s['id'] % 4))"
+        "    buckets = Buckets(lambda sample: sample['id'] % 4)\n"
+        f"    return StreamingDataLoader(StreamingDataset({data!r}), 9, shuffle=True, buckets=buckets)"
     )
     loader = runpy.run_path(str(script))["loader"]()
     steps = [sorted(batch["id"].tolist()) for batch in loader]

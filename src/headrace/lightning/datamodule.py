@@ -137,7 +137,7 @@ class DataModuleBase(StoredByArguments):
         eval_collate_fn: Callable[[list[Any]], Any] | None = None,
         item_loader: TokensLoader | None = None,
         columns: list[str] | None = None,
-        weights: list[float] | dict[int | str, Any] | None = None,
+        weights: list[float] | dict[Any, Any] | None = None,
         interpolate: str | None = None,
         weight_by: str = "samples",
         val_split: float | None = None,
@@ -157,7 +157,7 @@ class DataModuleBase(StoredByArguments):
         self.batch_size, self.global_batch_size = batch_size, global_batch_size
         self.eval_batch_size = optional_number("eval_batch_size", eval_batch_size)
         self.num_workers = optional_number("num_workers", num_workers, least=0)
-        self._splits = {"train": train, "val": val, "test": test, "predict": predict}
+        self._splits: dict[str, Any] = {"train": train, "val": val, "test": test, "predict": predict}
         self._preferences = checked_preferences(shuffle, seed)
         self._seed_samples = true_or_false("seed_samples", seed_samples)
         self._train_transforms = as_functions("train_transform", train_transform)

@@ -36,7 +36,11 @@ class Steering:
                 "step the optimizer yourself, use manual optimization and the loader's ends_step."
             )
         if trainer.strategy.handles_gradient_accumulation:
-            _check_fixed_count(trainer, self._schedule)
+            if (count := _fixed_count(trainer, self._schedule)) != trainer.accumulate_grad_batches:
+                raise HeadraceError(
+                    f"{type(trainer.strategy).__name__} has fixed the accumulation before it saw this loader. Pass "
+                    f"Trainer(accumulate_grad_batches={count}), or give fit() the loader or a StreamingDataModule."
+                )
         elif module.automatic_optimization:
             self._undo += lightning.accumulate_by(trainer, self._place_in_step)
 
@@ -101,20 +105,16 @@ def fix_accumulation(trainer: Trainer, session: Session) -> lightning.Undo:
     before = trainer.accumulate_grad_batches
     session.open(Host(topology=Topology.detect(trainer), accumulate=before))
     schedule = session.schedule
-    if isinstance(schedule, Shaped) and before == 1:
-        trainer.accumulate_grad_batches = schedule.batches_of(schedule.forms[0])
+    if isinstance(schedule, Shaped):
+        trainer.accumulate_grad_batches = _fixed_count(trainer, schedule)
     return lambda: setattr(trainer, "accumulate_grad_batches", before)
 
 
-def _check_fixed_count(trainer: Trainer, schedule: Shaped) -> None:
+def _fixed_count(trainer: Trainer, schedule: Shaped) -> int:
     counts, name = sorted(set(map(schedule.batches_of, schedule.forms))), type(trainer.strategy).__name__
     if len(counts) > 1:
         raise HeadraceError(
             f"{name} fixes the accumulation at the start, but these steps need {counts[0]} to {counts[-1]} batches. "
             "Leave out batch_size or device_budget, and set Trainer(accumulate_grad_batches=...) yourself."
         )
-    if counts[0] != trainer.accumulate_grad_batches:
-        raise HeadraceError(
-            f"{name} has fixed the accumulation before it saw this loader. Pass Trainer(accumulate_grad_batches="
-            f"{counts[0]}), or give fit() the loader itself or a StreamingDataModule."
-        )
+    return counts[0]

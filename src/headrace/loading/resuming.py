@@ -144,7 +144,8 @@ def _with_recounted_sources(saved: State, plan: Plan, changes: list[str]) -> Sta
 
 
 def _with_other_block_sizes(saved: State, plan: Plan, changes: list[str]) -> State:
-    resized, sources = {}, plan.catalog.sources
+    resized: dict[int, tuple[int, StoredSource]] = {}
+    sources = plan.catalog.sources
     forms = {(source.name, source.form) for source in sources}
     for number, entry in enumerate(saved.mix.sources):
         sizes = BLOCK_SIZE_IN_A_FORM.findall(entry.form)

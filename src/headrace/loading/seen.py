@@ -50,7 +50,7 @@ class Seen(NamedTuple):
         sources, count = members["source"], self.counted.shape[1]
         samples = np.bincount(sources, minlength=count)
         if plan.sorting.bounds and type(plan.sorting.bounds[0]) is int:
-            tokens = np.bincount(sources, members["length"], count)
+            tokens = np.bincount(sources, members["length"], count).astype(np.int64)
         else:
             tokens = samples * [each if isinstance(each, int) else 0 for each in _tokens(plan)]
             for number, table in enumerate(plan.catalog.lengths):

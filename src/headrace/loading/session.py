@@ -327,8 +327,8 @@ class Session:
     def ticket_at(self, step: int, part: int | None = None) -> Ticket:
         """One batch of a past or future step, or with no `part`, the draws of all ranks."""
         step = whole_number("step", step, least=0)
-        sized = self.batching.batch_size or self.batching.global_batch_size
-        sized = sized or (self.plan.sorting and self.plan.sorting.sizes)
+        sorting = self.plan.sorting
+        sized = self.batching.batch_size or self.batching.global_batch_size or (sorting and sorting.sizes)
         skips = {at: steps for at, steps in self.batching.skips.items() if at >= self._position.step}
         is_planned = not self._anchor.pace.global_batch or (sized and step >= self._position.step and not self._merges)
         if is_planned and step >= self._position.step:

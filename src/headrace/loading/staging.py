@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -88,7 +89,7 @@ def log_stages(staging: Staging, position: Position, samples_seen: int) -> None:
 def reordered(staging: Staging, places: Sequence[int | None]) -> Staging:
     """For other sources. Each had this place before, or none."""
 
-    def moved(weights: Sequence[float]) -> tuple:  # type: ignore[type-arg]
+    def moved(weights: Sequence[float]) -> tuple[Any, ...]:
         return tuple(0 if place is None else weights[place] for place in places)
 
     keys = tuple((step, moved(weights)) for step, weights in staging.plan.keys)
@@ -111,7 +112,8 @@ def check_past_weights(saved: State, catalog: Catalog, places: Sequence[int | No
     elif new.curve and now in dict(new.keys):  # The anneal under way is ended here.
         steps = {step for step in steps if step <= max(key for key, _ in new.keys if key < now)}
     for step in sorted(step for step in steps if 0 <= step < now):
-        was, given = (_of_sources(_shares_at(old, step), places), _shares_at(new, step))
+        all_sources, given = _shares_at(old, step), _shares_at(new, step)
+        was = _shares([0 if place is None else all_sources[place] for place in places])
         if was.any() and np.abs(was - given).max() > _SAME_SHARE:
             raise HeadraceError(
                 f"The checkpoint is at step {now:,}, and its run had the shares {was.round(4).tolist()} at step "
@@ -124,9 +126,8 @@ def _shares_at(plan: WeightPlan, step: int) -> NDArray[np.float64]:
     number = sum(key <= step for key, _ in plan.keys) - 1
     (first, weights), (last, target) = plan.keys[number], plan.keys[min(number + 1, len(plan.keys) - 1)]
     way = way_along(plan.curve, (step - first) / (last - first)) if plan.curve and last > first else 0
-    return (1 - way) * np.array(weights) / (sum(weights) or 1) + way * np.array(target) / (sum(target) or 1)
+    return np.asarray((1 - way) * _shares(weights) + way * _shares(target))
 
 
-def _of_sources(shares: NDArray[np.float64], places: Sequence[int | None]) -> NDArray[np.float64]:
-    own = np.array([0 if place is None else shares[place] for place in places], float)
-    return own / (own.sum() or 1)  # type: ignore[no-any-return]
+def _shares(weights: Sequence[float]) -> NDArray[np.float64]:
+    return np.array(weights, float) / (sum(weights) or 1)

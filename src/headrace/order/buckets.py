@@ -243,7 +243,7 @@ class Bucketed(Shaped):
     def _histogram(self) -> Ints:
         """Of an epoch that starts afresh."""
         if not self.stream.endless:
-            return np.rint(np.sum([each.histogram for each in self.sources], axis=0)).astype(np.int64)
+            return np.array(np.sum([each.histogram for each in self.sources], axis=0), np.int64)
         size, counts = self.stream.size(0), np.zeros(len(self.buckets), np.int64)
         for start in range(0, size, _LARGEST_SLAB):
             counts += list(map(len, self._by_bucket(0, start, min(start + _LARGEST_SLAB, size))))

@@ -44,7 +44,7 @@ def deal(first: int, steps: int, step_size: int, topology: Ranks, *, shuffled: b
 
 def in_order_of_lanes(positions: Ints) -> Ints:
     """The places of any positions, sorted as `deal` sorts a step."""
-    reversed_bits = _REVERSED_BYTES[positions & 255] << 8 | _REVERSED_BYTES[positions >> 8 & 255]
+    reversed_bits: Ints = _REVERSED_BYTES[positions & 255] << 8 | _REVERSED_BYTES[positions >> 8 & 255]
     return reversed_bits.astype(np.uint16).argsort(kind="stable")
 
 

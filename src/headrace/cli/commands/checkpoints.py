@@ -121,10 +121,10 @@ def _with_saved_buckets(plan: Plan, state: State, given: Buckets | None) -> Plan
     fix = "Give a function that returns the run's StreamingDataLoader, as FILE.py:FUNCTION."
     if saved.by == "" and given is None:
         raise HeadraceError(f"The run's buckets go by a function or an array, which a checkpoint does not keep. {fix}")
-    by, bounds = given.by if given else saved.by, saved.bounds and [*saved.bounds[:-1], math.inf]
+    by, bounds = given.by if given else saved.by, [*saved.bounds[:-1], math.inf] if saved.bounds else None
     count = len(saved.columns)
     catalog = replace(plan.catalog, sources=plan.catalog.sources[:count], weights=plan.catalog.weights[:count])
-    sorting = sorted_into(Buckets(by, bounds=bounds and list(bounds)), catalog)
+    sorting = sorted_into(Buckets(by, bounds=bounds), catalog)
     sizes = [(source.count, rows) for source, (_, rows, _) in zip(catalog.sources, saved.columns, strict=True)]
     if len(sorting.labels) != len(saved.labels) or not has_same_keys(saved, sorting, entries):
         raise HeadraceError(f"This data does not fall into the buckets that the run had. {fix}")

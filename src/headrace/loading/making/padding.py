@@ -127,7 +127,7 @@ class _Sequences:
             or any(isinstance(each, Mapping) and key in each for each in by_field)
             or (first.ndim == 1 and not isinstance(options.pad_values, Mapping))
         )
-        self._bound, longest = _fixed.get() or (None, None)
+        self._bound, longest = _fixed.get() or (0, -1)
         self.is_padded |= max(self.lengths) == longest
 
     def __call__(self) -> Any:
