@@ -15,7 +15,7 @@ from headrace.lightning import random_states
 from headrace.lightning.entry import EPOCH_END, EPOCH_PLATEAU, SCHEDULERS, STEP_PLATEAU, VALIDATION, Entry
 from headrace.lightning.feeds import TrainingFeed
 from headrace.lightning.training import TrainingRun
-from headrace.loading.resuming import OtherDataError, OtherSourceError
+from headrace.loading.matching import OtherDataError, OtherSourceError
 from headrace.loading.state_checks import checked_state
 
 if TYPE_CHECKING:

@@ -1,22 +1,20 @@
 """Fits a saved state to the data that is given now, which may have grown or be mixed otherwise."""
 
-import heapq
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from headrace.datasets.planning import Plan
-from headrace.datasets.recutting import BLOCK_SIZE_IN_A_FORM, at_block_size
-from headrace.datasets.sources import IndexedSource, Source, StoredSource, fingerprints_of_starts
+from headrace.datasets.sources import Source
 from headrace.datasets.weights import WeightPlan
-from headrace.errors import HeadraceError, log, warn
+from headrace.errors import log, warn
+from headrace.loading.matching import START_ANEW, ByContent, OtherDataError, check_splits, match, match_resized, without
 from headrace.loading.open_steps import saved_buckets, with_open_steps
 from headrace.loading.recounting import why_recounted
 from headrace.loading.recutting import recut_concatenation, recut_endless
 from headrace.loading.staging import check_past_weights, reordered
-from headrace.loading.state import Anchor, Mix, SavedSource, Staging, State, splits_of
+from headrace.loading.state import Anchor, Mix, SavedSource, Staging, State
 from headrace.order.depleted import MAX_DEPLETED_EPOCH, Depleted
 from headrace.order.integers import hash_key
 from headrace.order.mixing import Drawn, draws_by_lane, has_lanes, span_of
@@ -25,36 +23,6 @@ from headrace.order.streams import Stretch, Track
 from headrace.order.weighted import Mixers, Stage
 
 _MOST_CHANGES_LOGGED = 50
-_START_ANEW = "To train on this data from its start, load only the model's weights."
-
-
-class OtherDataError(HeadraceError):
-    """The state belongs to other data, or to another seed."""
-
-
-class OtherSourceError(OtherDataError):
-    """One source of a mixture is not the saved one."""
-
-
-class _ByContent:
-    """Finds a source's entry without comparing it with all the others."""
-
-    def __init__(self, entries: Sequence[SavedSource]) -> None:
-        self._entries, self._counts = entries, {entry.segments for entry in entries}
-        self._numbers: dict[tuple[str, str], list[int]] = {}
-        for number, entry in enumerate(entries):
-            self._numbers.setdefault((entry.form, entry.fingerprint), []).append(number)
-
-    def find(self, source: Source, *, take: bool = False) -> SavedSource | None:
-        """The first that is this source, with or without more appended."""
-        keys = [(source.form, each) for each in fingerprints_of_starts(source.segments, self._counts)]
-        for number in heapq.merge(*(self._numbers.get(key, ()) for key in keys)):
-            entry = self._entries[number]
-            if not _difference(source, entry):
-                if take:
-                    self._numbers[entry.form, entry.fingerprint].remove(number)
-                return entry
-        return None
 
 
 def fresh_state(plan: Plan) -> State:
@@ -77,7 +45,7 @@ def resumed_state(saved: State, plan: Plan) -> State:
     if saved.seed != plan.seed:
         raise OtherDataError(
             f"This state was saved with seed={saved.seed}, but the loader has seed={plan.seed}, which gives another "
-            f"order. Pass seed={saved.seed}. {_START_ANEW}"
+            f"order. Pass seed={saved.seed}. {START_ANEW}"
         )
     changes: list[str] = []
     original, saved = saved, _with_recounted_sources(saved, plan, changes)
@@ -86,10 +54,10 @@ def resumed_state(saved: State, plan: Plan) -> State:
         saved = _as_weighted(saved, plan)
         changes.append("the sources now have weights")
     present = [entry for entry in saved.mix.sources if entry.track.removed_at is None]
-    matches = _match(plan.catalog.sources, present, weighted=plan.catalog.kind == "weighted")
+    matches = match(plan.catalog.sources, present, weighted=plan.catalog.kind == "weighted")
     for source, entry in zip(plan.catalog.sources, matches, strict=True):
         if entry:
-            _check_splits(source, entry)
+            check_splits(source, entry)
     resume = _resume_concatenation if plan.catalog.kind == "concatenated" else _resume_endless
     state = resume(saved, plan, matches, changes)
     state = with_open_steps(state, original, plan, changes)
@@ -120,7 +88,7 @@ def _with_recounted_sources(saved: State, plan: Plan, changes: list[str]) -> Sta
     """A position in data that release 0.1 misread means nothing now, so such a source starts a new pass."""
     if saved.order > 1:
         return saved
-    entries, restarted, known = list(saved.mix.sources), set(), _ByContent(saved.mix.sources)
+    entries, restarted, known = list(saved.mix.sources), set(), ByContent(saved.mix.sources)
     for source, track in zip(plan.catalog.sources, plan.fresh_tracks(), strict=True):
         if known.find(source):
             continue
@@ -144,116 +112,20 @@ def _with_recounted_sources(saved: State, plan: Plan, changes: list[str]) -> Sta
 
 
 def _with_other_block_sizes(saved: State, plan: Plan, changes: list[str]) -> State:
-    resized: dict[int, tuple[int, StoredSource]] = {}
-    sources = plan.catalog.sources
-    forms = {(source.name, source.form) for source in sources}
-    for number, entry in enumerate(saved.mix.sources):
-        sizes = BLOCK_SIZE_IN_A_FORM.findall(entry.form)
-        if not sizes or (entry.name, entry.form) in forms or entry.track.removed_at is not None:
-            continue
-        taken = {place for place, _ in resized.values()}
-        for place, source in enumerate(sources):
-            if place in taken or source.form == entry.form or _but_for_sizes(source.form) != _but_for_sizes(entry.form):
-                continue
-            old = at_block_size(source, int(sizes[-1]))
-            if old is None and source.name == entry.name:
-                raise OtherSourceError(_why_not_recut(source, entry))
-            if old and entry.name in (None, source.name) and not _difference(old, entry):
-                changes.append(f"{source.label} is read as {source.form}, and was read as {entry.form}")
-                resized[number] = place, old
-                break
-    if not resized:
+    sources, entries = plan.catalog.sources, saved.mix.sources
+    if not (resized := match_resized(sources, entries)):
         return saved
+    for number, (place, _) in resized.items():
+        changes.append(f"{sources[place].label} is read as {sources[place].form}, and was as {entries[number].form}")
     if saved.mix.kind == "concatenated":
         return recut_concatenation(saved, plan, resized, changes)
     return recut_endless(saved, plan, resized, drawn_by_now(saved), changes)
 
 
-def _but_for_sizes(form: str) -> str:
-    """Digests go too, since those of a view over blocks depend on their size."""
-    return re.sub(r"\(.*?\)", "()", form)
-
-
-def _why_not_recut(source: Source, entry: SavedSource) -> str:
-    cause = f"{source.label} is not the data that this state was saved with: {_difference(source, entry)}."
-    if BLOCK_SIZE_IN_A_FORM.findall(source.form) == BLOCK_SIZE_IN_A_FORM.findall(entry.form):
-        return f"{cause} Use the same view. {_START_ANEW}"
-    if isinstance(source, StoredSource) and (source.view.description or source.resampling):
-        return (
-            f"{cause} A split or another view of blocks would hold other tokens at another size, and could move "
-            f"validation tokens into training. Split the documents, and then call blocks(). {_START_ANEW}"
-        )
-    return f"{cause} Packed blocks can't be cut again. Keep their size. {_START_ANEW}"
-
-
-def _match(sources: Sequence[Source], saved: Sequence[SavedSource], *, weighted: bool) -> list[SavedSource | None]:
-    """Each source's saved entry, found by its name or else by its content."""
-    by_name = {entry.name: entry for entry in saved if entry.name is not None}
-    matches = [by_name.get(source.name or "") for source in sources]
-    for source, entry in zip(sources, matches, strict=True):
-        if entry and (difference := _difference(source, entry)):
-            raise OtherSourceError(
-                f"{source.label} is not the data that this state was saved with: {difference}. Use the same data, or "
-                f"in a mixture give it another name, so that it joins as a new source. {_START_ANEW}"
-            )
-    unclaimed = _ByContent(_without(saved, matches))
-    matches = [entry or unclaimed.find(source, take=True) for source, entry in zip(sources, matches, strict=True)]
-    free = _without(saved, matches)
-    strangers = [source for source, entry in zip(sources, matches, strict=True) if entry is None]
-    # Names and weights show that a wholly new mixture is meant, as for annealing.
-    if len(strangers) == len(sources) and not (weighted and all(source.name for source in sources)):
-        raise OtherDataError(
-            f"This state was saved with other data than {strangers[0].label}: {_difference(strangers[0], free[0])}. "
-            f"Use the same data, which may have moved or been appended to. {_START_ANEW}"
-        )
-    missing = [entry for entry in free if entry.track.weight] if any(each.track.weight for each in saved) else free
-    if missing and (unnamed := [source for source in strangers if source.name is None]):
-        fix = "give the new source a name="
-        if isinstance(unnamed[0], IndexedSource):
-            fix = "keep the old source in the list with a weight of 0"
-        raise OtherSourceError(
-            f"{unnamed[0].label} is not in this state, and the state has {missing[0].label}, which is not in the "
-            f"mixture. If one replaces the other, {fix}. If they should be the same data, it has "
-            f"changed: {_difference(unnamed[0], missing[0])}."
-        )
-    return matches
-
-
-def _without(entries: Iterable[SavedSource], others: Iterable[SavedSource | None]) -> list[SavedSource]:
-    taken = set(map(id, others))
-    return [entry for entry in entries if id(entry) not in taken]
-
-
-def _check_splits(source: Source, entry: SavedSource) -> None:
-    """No `OtherDataError`, after which a run that reloads its data would go on."""
-    for split, max_block in zip(splits_of(source), entry.blocks_of_splits(), strict=False):
-        if not split.agrees_with(max_block, entry.segments):
-            raise HeadraceError(
-                f"{source.label} is split otherwise than when this state was saved, so samples would change sides "
-                f"between training and validation. Pass max_block={max_block} to train_test_split."
-            )
-
-
-def _difference(source: Source, entry: SavedSource) -> str | None:
-    """What keeps a source from being the saved one, with or without more appended."""
-    if source.form != entry.form:
-        return f"it was read as {entry.form or 'whole samples'}, and now as {source.form or 'whole samples'}"
-    if source.pin and entry.pin and (conflict := source.pin.conflict_with(entry.pin)):
-        return conflict
-    if source.fingerprint(entry.segments) == entry.fingerprint:
-        if not entry.contents or source.contents(entry.segments) in ("", entry.contents):
-            return None
-        if isinstance(source, IndexedSource):
-            return "it has the same length, but is of another class or holds other rows"
-        return "its files have the same names and sizes, but other contents"
-    size = entry.track.stretches[-1].size
-    return "its samples differ" if size == source.count else f"it had {size:,} samples, and now {source.count:,} others"
-
-
 def _resume_concatenation(saved: State, plan: Plan, matches: list[SavedSource | None], changes: list[str]) -> State:
     """The epoch under way ends as it was planned, and changes apply from the next."""
     sources, position, fresh = plan.catalog.sources, saved.position, plan.fresh_tracks()
-    removed = _without(saved.mix.sources, matches)
+    removed = without(saved.mix.sources, matches)
     changes += [f"{entry.label} was removed" for entry in removed if entry.track.removed_at is None]
     for source, entry, track in zip(sources, matches, fresh, strict=True):
         changes += _changes_of(source, entry, track)
@@ -322,7 +194,7 @@ def _resume_endless(saved: State, plan: Plan, matches: list[SavedSource | None],
     """Every source goes on from its own place. Other weights, or other sources, begin a new stage."""
     sources, fresh = plan.catalog.sources, plan.fresh_tracks()
     drawn = dict(zip(map(id, saved.mix.sources), drawn_by_now(saved), strict=True))
-    removed = _without(saved.mix.sources, matches)
+    removed = without(saved.mix.sources, matches)
     changes += [f"{entry.label} was removed" for entry in removed if entry.track.weight]
     totals = sum(entry.track.weight for entry in saved.mix.sources), sum(track.weight for track in fresh)
     new_stage, places = bool(changes), {id(entry): place for place, entry in enumerate(saved.mix.sources)}
@@ -408,7 +280,7 @@ def _as_weighted(saved: State, plan: Plan) -> State:
         raise OtherDataError(
             f"This state is of a {saved.mix.kind} dataset, and its place has no meaning in a {plan.catalog.kind} one. "
             "Keep the kind of mixture (weights=[1] works for one source); an unweighted one can take on weights "
-            f"between two epochs. {_START_ANEW}"
+            f"between two epochs. {START_ANEW}"
         )
     restated = []
     for entry in entries:

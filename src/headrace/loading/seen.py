@@ -1,7 +1,7 @@
 """The samples and tokens that a run has been given, by source. Skipped ones don't count."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,8 +49,9 @@ class Seen(NamedTuple):
         assert plan.sorting
         sources, count = members["source"], self.counted.shape[1]
         samples = np.bincount(sources, minlength=count)
+        tokens: Any
         if plan.sorting.bounds and type(plan.sorting.bounds[0]) is int:
-            tokens = np.bincount(sources, members["length"], count).astype(np.int64)
+            tokens = np.bincount(sources, members["length"], count)
         else:
             tokens = samples * [each if isinstance(each, int) else 0 for each in _tokens(plan)]
             for number, table in enumerate(plan.catalog.lengths):

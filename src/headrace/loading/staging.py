@@ -130,4 +130,4 @@ def _shares_at(plan: WeightPlan, step: int) -> NDArray[np.float64]:
 
 
 def _shares(weights: Sequence[float]) -> NDArray[np.float64]:
-    return np.array(weights, float) / (sum(weights) or 1)
+    return np.array(weights, np.float64) / float(sum(weights) or 1)

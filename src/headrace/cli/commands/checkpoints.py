@@ -58,7 +58,7 @@ def saved_state(location: str, loader: int | None, storage_options: Mapping[str,
 
 
 def draws_of_steps(
-    state: State, given: Sequence[StoredSource], steps: range, buckets: Buckets | None
+    state: State, given: Sequence[StoredSource], steps: range, buckets: Buckets | None = None
 ) -> list[tuple[int, StoredSource, int]]:
     """The step, source and stored index of each sample that all the ranks take."""
     if not state.anchor.pace.global_batch:
