@@ -20,6 +20,8 @@ LITDATA = ("litdata==0.2.78", "obstore", "tifffile", "zstd")
 MOSAIC = ("mosaicml-streaming==0.13.0", "catalogue", "python-snappy")
 VISION = ("torch==2.14.1", "torchvision==0.29.1", "albumentations>=2.0,<2.1")
 PEERS = (LITDATA[0], "zstd", "iceoryx2", "msgpack", "datasets==5.2.0", "webdataset==1.0.2", "zephon==0.2.0")
+TRANSFORMERS = ("transformers==5.27.1",)
+LITGPT = ("litgpt==0.5.13",)
 OLDEST_PYTHON = "3.10"
 TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "psutil>=5.9")
 # Importing torch_xla, or making any Trainer beside it, would otherwise ask a cloud's metadata server.
@@ -59,6 +61,14 @@ def environment(session, name, *installs):
     for arguments in installs:
         session.run(str(folder / "bin" / "pip"), "install", "--quiet", *arguments)
     return folder / "bin"
+
+
+def borrowing(session, name, lender, *installs):
+    """An environment that takes from another whatever it has no quarrel with."""
+    tools = environment(session, name)
+    (packages,), (borrowed,) = (each.parent.glob("lib/*/site-packages") for each in (tools, lender))
+    (packages / "base.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
+    return environment(session, name, *installs)
 
 
 _development = []
@@ -126,6 +136,15 @@ def vision(session):
 
 
 @nox.session(python=False)
+def trainers(session):
+    """Hugging Face's Trainer, on a small real model that it downloads, and litgpt. The two pin different libraries."""
+    for name, installs in (("transformers", TRANSFORMERS), ("litgpt", LITGPT)):
+        tools = borrowing(session, name, development(session), installs)
+        tests = session.posargs or [f"tests/trainers/test_{name}.py"]
+        session.run(str(tools / "python"), "-m", "pytest", "--numprocesses=2", *tests, env=KEEP_BYTECODE)
+
+
+@nox.session(python=False)
 def gpu(session):
     """What only a real CUDA GPU can show."""
     if not shutil.which("nvidia-smi"):
@@ -137,11 +156,7 @@ def gpu(session):
 def benchmark(session):
     """headrace beside other loaders, each with all its dependencies. It takes about an hour and 30 GB of disk."""
     peers = environment(session, "benchmark", (*VISION[:2], "-e", ".[benchmark]", *PEERS))
-    # Mosaic pins older libraries than the others can use. Its environment borrows only what it has no quarrel with.
-    mosaic = environment(session, "mosaic")
-    (packages,), (borrowed,) = (each.parent.glob("lib/*/site-packages") for each in (mosaic, peers))
-    (packages / "base.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
-    environment(session, "mosaic", MOSAIC[:1])
+    mosaic = borrowing(session, "mosaic", peers, MOSAIC[:1])  # It pins older libraries than the others can use.
     options = ("--minio", minio_program(session), "--mosaic-python", str(mosaic / "python"))
     session.run(str(peers / "python"), "-m", "benchmarks.compare", *options, *session.posargs, env=KEEP_BYTECODE)
 

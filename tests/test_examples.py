@@ -1,12 +1,15 @@
-"""Every script in examples/. tests/test_configs.py runs those that belong to the configs."""
+"""Every script in examples/. tests/test_configs.py runs those of the configs, and tests/trainers litgpt's."""
 
 import importlib
+import json
 import signal
 
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from headrace import StreamingDataset
+from headrace import StreamingDataLoader, StreamingDataset, TokensLoader
+from headrace.cli import main
 from tests.topology.ranks import ROOT, in_process, kill_group, on_ranks, output_of, started
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::headrace.errors.HeadraceWarning")
@@ -26,7 +29,7 @@ def run(name, *arguments):
 
 def test_every_example_is_run_by_a_test():
     names = {"aspect_ratios", "fine_tune", "image_text", "prepare_text", "pretrain_fabric"}
-    names |= {"curate", "token_noise", "train_from_config"}
+    names |= {"curate", "litgpt_data", "pretrain_mesh", "token_noise", "train_from_config"}
     assert {each.stem for each in (ROOT / "examples").glob("*.py")} == names
 
 
@@ -89,3 +92,21 @@ def test_pictures_train_in_buckets_of_their_own_shape():
     shapes, accuracy = on_ranks(2, train)[0]
     assert [tuple(each) for each in shapes] == [(24, 48), (32, 32), (48, 24)]
     assert accuracy > 0.9
+
+
+def test_a_distributed_checkpoint_resumes_on_another_mesh(capsys):
+    def train(ranks, folder, steps, *more):
+        arguments = "text", f"--checkpoints={folder}", f"--steps={steps}", "--save-every=2", *more
+        assert on_ranks(ranks, run, "pretrain_mesh", *arguments) == [steps] * ranks
+        in_process(dcp_to_torch_save, f"{folder}/step-{steps:08}", "whole.pt")
+        return torch.load("whole.pt", weights_only=False)
+
+    in_process(run, "prepare_text", *TEXTS, "text")
+    train(4, "run", 3, "--tensor-parallel=2")
+    resumed, unbroken = train(3, "run", 9), train(1, "unbroken", 9)
+    assert resumed["dataloader"] == unbroken["dataloader"]
+    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=1e-4)
+    capsys.readouterr()
+    assert main(["show", "text", "--step", "5", "--checkpoint", "run/step-00000002", "--json"]) == 0
+    loader = StreamingDataLoader(StreamingDataset("text", item_loader=TokensLoader(65)), 32, shuffle=True)
+    assert [each["sample"] for each in json.loads(capsys.readouterr().out)["samples"]] == loader.batch_at(5).tolist()

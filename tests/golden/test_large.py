@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from headrace import HeadraceError, Shuffle, StreamingDataLoader, StreamingDataset, train_test_split
-from headrace.cli.commands.checkpoints import draws_of_steps, saved_state, source_of
+from headrace.cli.commands.checkpoints import draws_of_steps, source_of
+from headrace.cli.commands.finding_states import saved_state
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import ReadOptions
 from tests.golden.make import take
@@ -58,7 +59,7 @@ def test_val_split_follows_the_checkpoint(data, version):
 
 @pytest.mark.parametrize("version", MAX_BLOCKS)
 def test_show_rebuilds_the_split(data, version):
-    state = saved_state(str(HERE / version / "trainer.ckpt"), None, None)
+    state, _ = saved_state(str(HERE / version / "trainer.ckpt"), None, None)
     draws = draws_of_steps(state, [source_of(open_reader(data, ReadOptions()))], range(3, 4))
     assert sorted(index for _, _, index in draws) == expected_of(version)["trainer"][3]
 

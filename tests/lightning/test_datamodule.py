@@ -276,7 +276,7 @@ def test_a_checkpoint_from_another_loader_warns_and_keeps_its_epoch(path, tmp_pa
     [
         ({"batch_size": 0}, "batch_size must be"),
         ({"eval_batch_size": 0}, "eval_batch_size must be"),
-        ({"global_batch_size": 8}, "not both"),
+        ({"global_batch_size": {3: 8}}, "no entry for step 0"),
         ({"val_split": 1.0}, "between 0 and 1"),
         ({"val_split": 0.1, "val": "elsewhere"}, "not val as well"),
         ({"weights": [1, 2]}, "a list of 1 numbers"),

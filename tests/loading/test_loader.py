@@ -209,7 +209,7 @@ def test_a_state_fits_only_its_own_data_and_seed_but_the_data_may_move(tmp_path)
         ({"global_batch_size": -4}, "global_batch_size must be"),
         ({"accumulate_grad_batches": 0}, "accumulate_grad_batches must be"),
         ({"num_workers": -1}, "num_workers must be"),
-        ({"batch_size": 2, "global_batch_size": 4}, "not both"),
+        ({"batch_size": {0: 2, 5: 4}}, "For a ramp, give global_batch_size"),
         ({"batch_size": 11, "shuffle": True}, "10 samples, fewer than one global batch of 11"),
         ({"global_batch_size": 8, "topology": Topology(0, 3)}, "such as 6 or 9"),
         ({"sampler": range(3)}, "takes no sampler"),

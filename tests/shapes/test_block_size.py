@@ -121,6 +121,21 @@ def test_weights_that_join_right_after_it_repeat_nothing(folder):
     assert times_in_pass(before + run(mixture, 30, state=loader.state_dict(), **options), 0).max() == 1
 
 
+@pytest.mark.filterwarnings("error::headrace.errors.HeadraceWarning")
+def test_excluded_documents_stay_excluded_and_block_indices_are_refused(folder, caplog):
+    def view(size, **excluded):
+        return spans(folder, "native", size).exclude(**excluded)
+
+    options = {"global_batch_size": 192, "shuffle": NARROW}
+    before = run(view(17, indices=[5], documents=[300]), 21, **options)
+    with pytest.raises(HeadraceError, match=r"hold other tokens at another size. Give exclude\(\) only documents="):
+        run(view(33, indices=[5], documents=[300]), 1, state=before[-1].state, **options)
+    with caplog.at_level(logging.INFO, "headrace"):
+        after = run(view(33, documents=[300]), 60, state=before[-1].state, **options)
+    assert not times_in_pass(before + after, 0)[150_000:150_500].any()
+    assert "applies from epoch" not in caplog.text
+
+
 def test_small_data_changes_only_at_an_epochs_end(folder):
     loader = StreamingDataLoader(blocks(folder, "native", 17), 1000, shuffle=True)
     longer = StreamingDataLoader(blocks(folder, "native", 33), 1000, shuffle=True)

@@ -77,6 +77,14 @@ def test_seconds_from_a_field_and_shapes_from_an_array(tmp_path):
     assert loader.step_totals.length is None
 
 
+@pytest.mark.parametrize("as_stored", [list, tuple, np.array])
+def test_a_pair_is_one_value(as_stored):
+    rows = [{"size": as_stored([n % 2, n % 3]), "n": n} for n in range(60)]
+    sizes = {(high, wide): 5 for high in range(2) for wide in range(3)}
+    loader = StreamingDataLoader(rows, buckets=Buckets("size", sizes=sizes), shuffle=True)
+    assert [len(set((batch["n"] % 6).tolist())) for batch in loader] == [1] * 12
+
+
 def test_litdatas_per_stream_keeps_sources_apart():
     mixture = CombinedStreamingDataset([[0] * 50, [1] * 30], 42, [1, 3], False, "per_stream")
     batches = [batch.tolist() for batch in StreamingDataLoader(mixture, batch_size=4)]
@@ -218,6 +226,11 @@ def test_a_damaged_state_is_refused(dataset, key, value):
         (lambda: {"buckets": Buckets(np.full(3000, np.nan), budget=9)}, "NaN for 3,000"),
         (lambda: {"buckets": Buckets(-LENGTHS, budget=9)}, "by is -900 for sample"),
         (lambda: {"buckets": Buckets(["x"] * 3000, budget=9)}, "must give numbers"),
+        (lambda: {"buckets": Buckets(list, budget=9)}, "must give numbers"),
+        (
+            lambda: {"buckets": Buckets(budget=4000, device_budget=900), "topology": Topology(0, 3)},
+            "2 samples in a batch, with device_budget=1,800",
+        ),
         (lambda: {"buckets": Buckets("nothing")}, "nothing"),
         (
             lambda: {**BUDGET, "topology": Topology(0, 6)},

@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.tuner import Tuner
 
 from headrace import Buckets, DataMonitor, HeadraceError, StreamingDataLoader, StreamingDataModule, StreamingDataset
 from headrace.cli import main
@@ -169,11 +170,37 @@ def test_limits_and_skips_keep_steps_whole(data, shape, tmp_path):
     steps, keeper = by_hand(data, shape, 1)[0], KeepAll(tmp_path, every_n_train_steps=1)
     limited = fit(data, shape, limit_train_batches=9, callbacks=[keeper])
     assert all(9 <= taken < 14 for _, taken in limited.lengths)
-    assert limited.steps[:3] == steps[:3]
+    assert (limited.steps[:3], limited.estimate) == (steps[:3], len(limited.steps))
     assert fit(data, shape, keeper.paths[3], limit_train_batches=9).steps == limited.steps
     skipping = fit(data, shape, module={"skip_steps": {"5": 2}, "val": data}, max_epochs=1)
-    assert skipping.steps == steps[:5] + steps[7:]
+    assert (skipping.steps, skipping.estimate) == (steps[:5] + steps[7:], len(steps) - 2)
     assert skipping.validations == [len(steps) - 2]
+
+
+def test_an_epoch_that_is_shorter_than_the_interval_is_still_validated(data):
+    module = {"global_batch_size": {0: 5, 40: 50}, "val": data}
+    assert fit(data, None, module=module, val_check_interval=30).validations == [30, 44, 48]
+
+
+def test_the_rate_finder_takes_one_loss_from_each_step(data, tmp_path):
+    def curve(accumulate, **sizes):
+        trainer = quiet_trainer(accumulate_grad_batches=accumulate, default_root_dir=tmp_path)
+        model, module = Fitter(), StreamingDataModule(data, global_batch_size=12, num_workers=0, **sizes)
+        return Tuner(trainer).lr_find(model, datamodule=module, num_training=12, update_attr=False).results
+
+    elastic, plain = curve(1, batch_size=4), curve(3)
+    assert (len(elastic["lr"]), elastic["lr"]) == (12, plain["lr"])
+    assert elastic["loss"] == pytest.approx([3 * each for each in plain["loss"]])
+
+
+@pytest.mark.parametrize("shape", ["budget", "values"])
+def test_predictions_keep_the_stored_order(data, shape):
+    class Predictor(Recorder):
+        def predict_step(self, batch):
+            return batch["id"]
+
+    module = StreamingDataModule(predict=data, num_workers=0, **SHAPES[shape])
+    assert torch.cat(quiet_trainer().predict(Predictor(), module)).tolist() == list(range(203))
 
 
 def test_the_monitor_counts_what_all_runs_have_seen(data, tmp_path):

@@ -268,8 +268,11 @@ def make_batch_the_last(trainer: Trainer) -> bool:
 def set_epoch_length(trainer: Trainer, batches: int) -> None:
     loop: Any = trainer.fit_loop
     loop.max_batches = loop._data_fetcher.length = batches
-    if isinstance(trainer.val_check_interval, float) and isinstance(trainer.val_check_batch, int):
-        trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+    interval = trainer.val_check_interval
+    if isinstance(interval, float) and isinstance(trainer.val_check_batch, int):
+        trainer.val_check_batch = max(1, int(batches * interval))
+    elif isinstance(interval, int) and trainer.check_val_every_n_epoch is not None:
+        trainer.val_check_batch = min(interval, batches)  # Or a short epoch would never be validated.
 
 
 def accumulate_by(trainer: Trainer, place: Callable[[], tuple[int, int]]) -> list[Undo]:
@@ -294,6 +297,22 @@ def accumulate_by(trainer: Trainer, place: Callable[[], tuple[int, int]]) -> lis
         wrap(loop.automatic_optimization, "run", lambda run, *arguments: with_count(place()[1], run, *arguments)),
         wrap(loop.automatic_optimization, "_make_zero_grad_fn", zero_grad_fn),
     ]
+
+
+def tell_rate_finder(trainer: Trainer, place: Callable[[], tuple[int, int]]) -> None:
+    """It takes a loss from each step, and finds those by the batch's number. `place` is as above."""
+
+    def if_step_ends(hook: Callable[..., None], _: Any, module: Any, given: Any, *more: Any) -> None:
+        number, count = place()
+        if number + 1 == count:
+            before, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
+            hook(trainer, module, {"loss": given["loss"] * count} if len(more) == 2 and given else given, *more)
+            trainer.accumulate_grad_batches = before
+
+    for callback in trainer.callbacks:
+        if type(callback).__name__ == "_LRCallback" and "on_train_batch_end" not in vars(callback):
+            wrap(callback, "on_train_batch_start", if_step_ends)
+            wrap(callback, "on_train_batch_end", if_step_ends)
 
 
 class _EstimatedSteps(property):

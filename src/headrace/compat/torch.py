@@ -74,6 +74,13 @@ def calling_loader_drops_last() -> bool:
     return False
 
 
+def batch_size_of_calling_loader() -> int:
+    for frame in callers("data._utils.fetch:fetch"):
+        indices = frame.f_locals.get("possibly_batched_index")
+        return len(indices) if isinstance(indices, list) else 1
+    return 1
+
+
 def loader_that_asks_for_length(dataset: Any, *, frames_up: int) -> Any:
     """The `DataLoader` over this dataset, if its `__len__` is that many frames above the caller."""
     frame = sys._getframe(frames_up + 1)

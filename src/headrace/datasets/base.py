@@ -6,28 +6,23 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from headrace import standby, stored_names
 from headrace.arguments import whole_number
+from headrace.compat import accelerate
 from headrace.compat.litdata.names import missing_attribute
-from headrace.compat.stack import callers
 from headrace.compat.torch import calling_loader_drops_last, loader_that_asks_for_length
+from headrace.datasets.iterating import OwnSamples
 from headrace.datasets.planning import Plan, checked_preferences
-from headrace.datasets.prefetching import prefetch_share
-from headrace.datasets.samples import ReplacementCount, SampleMaker
 from headrace.datasets.sharing import TRAINER, USER, SharedWithWorkers
 from headrace.datasets.sources import Catalog, IndexedSource, Preferences
 from headrace.datasets.storing import STORED, StoredByArguments
 from headrace.datasets.subclassing import is_from_outside, surround
 from headrace.datasets.transforms import Function, as_functions
 from headrace.errors import HeadraceError
-from headrace.order.share import Share
 from headrace.topology import Topology
 
-_SAMPLES_READ_AT_ONCE = 256
-_BYTES_READ_AT_ONCE = 4 << 20
 _MAX_EPOCH = 1 << 48
 _PREFERENCES = ("shuffle", "seed", "drop_last", "topology")
 
@@ -91,16 +86,13 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
             )
         shared = self._headrace_shared
         topology = plan.preferences.topology or shared.topology()
-        is_detected = topology.world_size > 1 and plan.preferences.topology is None
-        if is_detected and any(callers("accelerate.data_loader:__iter__", "accelerate.data_loader:_fetch_batches")):
-            raise HeadraceError(
-                f"This dataset shards itself over {topology.world_size} ranks, and Accelerate would shard each share "
-                "again, which leaves most samples out. Open the dataset with topology=Topology()."
-            )
-        return _own_samples(plan, topology, shared.begin_pass(shuffled=plan.shuffled), shared)
+        _refuse_second_sharding(topology)
+        return OwnSamples(plan, topology, shared)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that plain iteration gives, in place of counting. `StreamingDataLoader` does not use it."""
+        if accelerate.is_wrapping():  # It calls this on every rank, before any of them reads or waits.
+            _refuse_second_sharding(self._headrace_catalog().preferences.topology or Topology.detect())
         self._headrace_shared.set_epoch(whole_number("epoch", epoch, least=0, most=_MAX_EPOCH), USER)
 
     @abstractmethod
@@ -197,6 +189,14 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         vars(self).update(assigned, _headrace_own=frozenset(own))
 
 
+def _refuse_second_sharding(topology: Topology) -> None:
+    if topology.world_size > 1 and accelerate.is_wrapping():
+        raise HeadraceError(
+            f"This dataset shards itself over {topology.world_size} ranks, and Accelerate would shard each share "
+            f"again, which leaves most samples out. {accelerate.USE_ON} Or open the dataset with topology=Topology()."
+        )
+
+
 def tell_epoch(dataset: CatalogDataset, epoch: int) -> None:
     """From a Trainer. A user's own `set_epoch` wins."""
     dataset._headrace_shared.set_epoch(epoch, TRAINER)
@@ -223,42 +223,3 @@ def catalog_of(dataset: Any) -> Catalog:
     if not len(dataset):
         raise HeadraceError(f"The {type(dataset).__name__} dataset is empty. Give one that has samples.")
     return Catalog(sources=[IndexedSource(dataset=dataset, length=len(dataset))], preferences=Preferences())
-
-
-def _own_samples(plan: Plan, topology: Topology, epoch: int, shared: SharedWithWorkers) -> Iterator[Any]:
-    catalog, stream = plan.catalog, plan.stream(plan.fresh_tracks())
-    maker, replacements = SampleMaker(catalog, stream), ReplacementCount()
-    largest = max(source.read_bytes for source in catalog.sources)
-    at_once = int(np.clip(_BYTES_READ_AT_ONCE // max(largest, 1), 1, _SAMPLES_READ_AT_ONCE))
-
-    worker = get_worker_info()
-    share = Share(
-        stream=stream,
-        epoch=epoch,
-        size=plan.size,
-        topology=topology,
-        worker=worker.id if worker else 0,
-        workers=worker.num_workers if worker else 1,
-        shuffled=plan.shuffled,
-        drop_last=plan.drops_last,
-        batch_size=at_once,
-    )
-    prefetch = prefetch_share(catalog, share, in_worker=worker is not None)
-    if not (epoch or topology.rank or share.worker):
-        plan.log_passes()
-    given = 0
-    try:
-        for draws in share.batches():
-            replaced: list[str] = []
-            samples = maker.samples(draws, replaced, prefetch.hints)
-            prefetch.advance(draws.shape[1])
-            replacements.add(len(samples), replaced)
-            for sample in samples:
-                given += 1
-                yield sample
-        given = catalog.size
-    finally:
-        if plan.shuffled or topology.world_size > 1 or share.workers > 1 or stream.plain is not stream:
-            shared.note_out_of_order(given)
-    if plan.shuffled:
-        shared.finish_pass(epoch)

@@ -67,7 +67,7 @@ def column_of(source: Source, key: Key) -> Array:
     return tables.derived(reader.cache, name, scan.values).values
 
 
-def values_for(source: Source, argument: str, given: Any) -> Array:
+def values_for(source: Source, argument: str, given: Any, convert: Callable[[Array], Array] | None = None) -> Array:
     """One for each sample, from a key or from an array. A null would pass for a value, so it is refused."""
     is_key = isinstance(given, str) or callable(given)
     if not is_key and (
@@ -78,15 +78,16 @@ def values_for(source: Source, argument: str, given: Any) -> Array:
             f"samples of {source.label}, but is {brief(given)}."
         )
     values = column_of(source, given) if is_key else as_array(argument, given)
+    values = convert(values) if convert else values
     if values.shape != (source.count,):
         fix = "Give a function that picks one." if is_key else "Make it from this view, as with dataset.column()."
         raise HeadraceError(
             f"{argument} needs one value for each of the {source.count:,} samples of {source.label}, but has the shape "
             f"{values.shape}. {fix}"
         )
-    is_null = values != values if values.dtype.kind in "fcmMO" else np.zeros(0, bool)
+    is_null = values != values if values.dtype.kind in "fcmM" else np.zeros(0, bool)
     if values.dtype.hasobject:
-        is_null |= np.array([each is None for each in values])
+        is_null = np.array([each is None or (np.isscalar(each) and each != each) for each in values])
     is_field = isinstance(source, StoredSource) and isinstance(given, str)
     if is_field and f"{given}_mask" in source.rows.read(np.zeros(1, np.int64), (given,))[0]:  # type: ignore[attr-defined]
         is_null = ~column_of(source, f"{given}_mask").astype(bool)
@@ -245,12 +246,14 @@ def _value(key: Key, sample: Any) -> Any:
     if isinstance(key, str):
         if not isinstance(sample, Mapping):
             raise _NoValueError(f"it is a {type(sample).__name__}, and has no fields. Give a function of the sample")
+        if key not in sample:
+            raise _NoValueError(f"its fields are {brief(list(sample))}")
         return sample[key]
     if key is len and isinstance(sample, Mapping):
         try:
             return length_of(sample)
         except ValueError as error:
-            raise _NoValueError(f"{error}. Choose its tokens with columns=, or give a function of the sample") from None
+            raise _NoValueError(f"{error}. Name a field in place of len, or choose its tokens with columns=") from None
     return key(sample)
 
 

@@ -45,10 +45,10 @@ def resampled(source: StoredSource, edges: Table, classes: Table | None) -> Stor
     return _curated(replace(source, preferences=preferences, resampling=form, classes=classes), edges)
 
 
-def excluding(source: StoredSource, indices: Table) -> StoredSource:
+def excluding(source: StoredSource, indices: Table, names_blocks: bool = False) -> StoredSource:
     """`indices` take the place of any that were excluded before."""
     edges = source.curation.edges if source.curation else None
-    return _curated(replace(source, excluded=indices if len(indices) else None), edges)
+    return _curated(replace(source, excluded=indices if len(indices) else None, excludes_blocks=names_blocks), edges)
 
 
 def joined(source: StoredSource, side: Any, matches: Table | None, on: str | None, is_bare: bool) -> StoredSource:

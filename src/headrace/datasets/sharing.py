@@ -64,6 +64,13 @@ class SharedWithWorkers:
         self._worker_epoch[os.getpid()], numbers[_EPOCH] = epoch, max(numbers[_EPOCH], epoch + 1)
         return epoch
 
+    def resume_pass(self, epoch: int, *, is_finished: bool) -> None:
+        """The pass that has just begun is that epoch after all, so the next ones follow it."""
+        if get_worker_info() is None:
+            self.set_epoch(epoch + is_finished, NOBODY)
+        elif not self._numbers[_CHOSEN_BY]:
+            self._worker_epoch[os.getpid()], self._numbers[_EPOCH] = epoch, epoch + 1
+
     def finish_pass(self, epoch: int) -> None:
         """Without workers, only a finished pass counts. So a look at one sample on one rank moves nothing."""
         if get_worker_info() is None:

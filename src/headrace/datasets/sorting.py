@@ -86,19 +86,29 @@ def for_buckets(catalog: Catalog) -> Catalog:
 def sorted_into(asked: Buckets, catalog: Catalog, kept: Choice | None = None) -> Sorting:
     if asked.by is None:
         return _by_source(asked, catalog.sources)
-    keys = _keys(asked.by, catalog.sources)
+    keys = _keys(asked, catalog.sources)
     return _by_bounds(asked, catalog, keys, kept) if asked.is_bounded else _by_value(asked, catalog.sources, keys)
 
 
-def _keys(by: Any, sources: Sequence[Source]) -> list[Array]:
+def _keys(asked: Buckets, sources: Sequence[Source]) -> list[Array]:
     """An array has the sources' values end to end."""
+    by, convert = asked.by, None if asked.is_bounded else _shapes_as_text
     if isinstance(by, str) or callable(by):
-        return [values_for(source, "by", len if _means_length(by, source) else by) for source in sources]
+        return [values_for(source, "by", len if _means_length(by, source) else by, convert) for source in sources]
     values, counts = as_array("by", by), [source.count for source in sources]
     if len(values) != sum(counts):
-        raise HeadraceError(f"by needs one value for each of the {sum(counts):,} samples, but has {len(values):,}.")
+        raise HeadraceError(
+            f"by needs one value for each of the {sum(counts):,} samples, but has {len(values):,}. Beside a split such "
+            "as val_split, make the array a field with join(), and give that field's name."
+        )
     parts = np.split(values, np.cumsum(counts[:-1], dtype=int))
-    return [values_for(source, "by", part) for source, part in zip(sources, parts, strict=True)]
+    return [values_for(source, "by", part, convert) for source, part in zip(sources, parts, strict=True)]
+
+
+def _shapes_as_text(values: Array) -> Array:
+    """A pair such as (height, width) is one value, however its format holds it."""
+    is_nested = values.ndim == 2 or (values.dtype.hasobject and all(np.ndim(each) == 1 for each in values))
+    return np.array([str(tuple(np.asarray(each).tolist())) for each in values]) if is_nested else values
 
 
 def _means_length(by: Any, source: Source) -> bool:

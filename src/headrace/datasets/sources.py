@@ -224,6 +224,8 @@ class StoredSource(Source):
     cut: str = ""
     """For windows, and for blocks of a view: the form of what they are cut from, and how."""
     resampling: str = ""
+    excludes_blocks: bool = False
+    """Whether some blocks were excluded by their indices, which hold for one block size only."""
     classes: Table | None = None
     """The number of each row's class, if those are balanced."""
 

@@ -131,13 +131,16 @@ class Viewable(CatalogDataset):
         """
         source = self._headrace_rows()
         reader, stored = source.reader, source.view.root
-        parts = [_checked_indices("exclude()", indices, len(stored), f"the stored data of {source.label}")]
+        whole = f"the blocks of {source.block_size:,} tokens" if source.block_size else "the stored data"
+        parts = [_checked_indices("exclude()", indices, len(stored), f"{whole} of {source.label}")]
         is_cut = bool(source.block_size or source.cut)
         count = reader.document_count if is_cut else len(stored)
         found = _checked_indices("documents=", documents, count, f"the documents of {source.label}")
         parts.append(reader.samples_with(np.unique(found)) if is_cut and len(found) else found)
         parts += [source.excluded.values] if source.excluded else []
-        return self._headrace_view("excluding", indices=shared(reader.cache, np.unique(np.concatenate(parts))))
+        names_blocks = source.excludes_blocks or bool(source.block_size and len(parts[0]))
+        table = shared(reader.cache, np.unique(np.concatenate(parts)))
+        return self._headrace_view("excluding", indices=table, names_blocks=names_blocks)
 
     def windows(self: Viewed, length: int, *, stride: int = 1, groups: Any = None) -> Viewed:
         """A view in which each `length` consecutive rows are one sample, as in `dataset.windows(96, groups="sensor")`.

@@ -382,17 +382,23 @@ class DataModuleBase(StoredByArguments):
     def _evaluation_loaders(self, name: str) -> StreamingDataLoader | list[StreamingDataLoader]:
         if name != "predict":
             self._check_classes(name)
-        options = self._evaluation_sizes() | {"shuffle": False, "drop_last": False, "pad_last": self._pad_last}
+        options = self._evaluation_sizes(keeps_order=name == "predict") | {
+            "shuffle": False,
+            "drop_last": False,
+            "pad_last": self._pad_last,
+        }
         hooks = {"collate_fn": self._eval_collate_fn, "batch_transform": self._eval_batch_transforms}
         loaders = [self._loader(dataset, self._eval_transforms, **options, **hooks) for dataset in self._datasets(name)]
         for loader in loaders:
             loader.session.batching = replace(loader.session.batching, repeats_first_epoch=True)
         return loaders[0] if len(loaders) == 1 else loaders
 
-    def _evaluation_sizes(self) -> dict[str, Any]:
+    def _evaluation_sizes(self, *, keeps_order: bool) -> dict[str, Any]:
         """Evaluation has the training's buckets, unless those go by source, or by an array of the training samples."""
         trainer, buckets, size = self._running_trainer(), self._buckets, self.eval_batch_size or self.batch_size
         accumulate = trainer.accumulate_grad_batches if trainer else 1
+        if buckets and keeps_order:  # Without buckets, only a batch of one is sure to have a single shape.
+            return {"batch_size": self.eval_batch_size or 1}
         if buckets and (isinstance(buckets.by, str) or callable(buckets.by)):
             if size is None and buckets.has_sizes:
                 return {"buckets": buckets, "accumulate_grad_batches": accumulate}

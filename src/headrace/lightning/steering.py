@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from headrace.compat import lightning
 from headrace.errors import HeadraceError
 from headrace.loading.hosts import Host
 from headrace.loading.session import Session
+from headrace.loading.shaping import fixed_count
 from headrace.order.schedule import Position, Ticket
 from headrace.order.shaped import Ramped, Shaped
 from headrace.topology import Topology
+
+_MOST_STEPS_COUNTED = 1 << 14
 
 if TYPE_CHECKING:
     from headrace.compat.lightning import Trainer
@@ -36,7 +38,9 @@ class Steering:
                 "step the optimizer yourself, use manual optimization and the loader's ends_step."
             )
         if trainer.strategy.handles_gradient_accumulation:
-            if (count := _fixed_count(trainer, self._schedule)) != trainer.accumulate_grad_batches:
+            if (
+                count := fixed_count(self._schedule, type(trainer.strategy).__name__)
+            ) != trainer.accumulate_grad_batches:
                 raise HeadraceError(
                     f"{type(trainer.strategy).__name__} has fixed the accumulation before it saw this loader. Pass "
                     f"Trainer(accumulate_grad_batches={count}), or give fit() the loader or a StreamingDataModule."
@@ -70,6 +74,7 @@ class Steering:
             )
         if (number := lightning.current_progress(trainer).batches + 1) == 1:
             self.begin_epoch()
+        lightning.tell_rate_finder(trainer, self._place_in_step)
         is_last = ticket.ends_epoch or (ticket.after is not None and number >= self._limit)
         lightning.set_epoch_length(trainer, number if is_last else max(int(trainer.num_training_batches), number + 1))
 
@@ -88,33 +93,38 @@ class Steering:
         return limit if isinstance(limit, int) else math.inf if limit == 1 else int(length * limit)
 
     def _steps_in_epochs(self, epochs: int) -> int:
-        schedule, step = replace(self._schedule, skips={}), 0
-        last_change = schedule.ramp[-1][0] if isinstance(schedule, Ramped) else 0
-        for epoch in range(epochs):
-            position = Position(epoch, step=step)
-            steps, batches = schedule.steps_in_epoch(position), schedule.batches_in_epoch(position)
-            steps = math.ceil(steps * min(batches, self._limit_of(batches)) / batches)
-            if step >= last_change:
-                return step + steps * (epochs - epoch)
-            step += steps
-        return step
+        schedule, position, counted = self._schedule, Position(), 0
+        last_change = max([0, *schedule.skips, *(dict(schedule.ramp) if isinstance(schedule, Ramped) else ())])
+        while position.epoch < epochs:
+            start = schedule.settle(position)
+            batches = schedule.batches_in_epoch(start._replace(offset=1))  # In mid-epoch it reads nothing.
+            if (limit := self._limit_of(batches)) < batches:
+                position = self._after_batches(start, limit)
+                counted += position.step - start.step
+            elif isinstance(schedule, Ramped):
+                position = schedule.end_of_epoch(start)
+            else:
+                stop = start.step + schedule.steps_in_epoch(start)
+                for at in sorted(schedule.skips):
+                    stop = max(at, stop - schedule.skips[at]) if start.step < at < stop else stop
+                position = Position(start.epoch + 1, step=stop)
+            if start.step >= last_change and (limit >= batches or counted > _MOST_STEPS_COUNTED):
+                return position.step + (position.step - start.step) * (epochs - position.epoch)
+        return position.step
+
+    def _after_batches(self, position: Position, limit: float) -> Position:
+        """The start of the next epoch, if this one ends after so many batches."""
+        schedule, epoch = self._schedule, position.epoch
+        for step in schedule.steps(position):
+            position, limit = step.after, limit - schedule.batches_of(step.form, len(step.positions))
+            if limit <= 0:
+                break
+        return schedule.rewound(position)._replace(epoch=epoch + 1) if position.epoch == epoch else position
 
 
 def fix_accumulation(trainer: Trainer, session: Session) -> lightning.Undo:
     """Before a strategy such as DeepSpeed reads the Trainer's count, once and for all."""
     before = trainer.accumulate_grad_batches
     session.open(Host(topology=Topology.detect(trainer), accumulate=before))
-    schedule = session.schedule
-    if isinstance(schedule, Shaped):
-        trainer.accumulate_grad_batches = _fixed_count(trainer, schedule)
+    trainer.accumulate_grad_batches = fixed_count(session.schedule, type(trainer.strategy).__name__)
     return lambda: setattr(trainer, "accumulate_grad_batches", before)
-
-
-def _fixed_count(trainer: Trainer, schedule: Shaped) -> int:
-    counts, name = sorted(set(map(schedule.batches_of, schedule.forms))), type(trainer.strategy).__name__
-    if len(counts) > 1:
-        raise HeadraceError(
-            f"{name} fixes the accumulation at the start, but these steps need {counts[0]} to {counts[-1]} batches. "
-            "Leave out batch_size or device_budget, and set Trainer(accumulate_grad_batches=...) yourself."
-        )
-    return counts[0]

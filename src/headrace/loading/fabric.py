@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from headrace.compat import lightning, xla
 from headrace.errors import HeadraceError
 from headrace.loading.agreement import seed_of_rank_zero
+from headrace.loading.hosted import HostedLoader
 from headrace.loading.hosts import Host
-from headrace.loading.resumable import HostedReader, Resumable, StepTotals
+from headrace.loading.resumable import HostedReader, Resumable
 from headrace.loading.session import Batches, Session
 from headrace.loading.transfer import splits_batch_over_all_devices, to_xla_device
 from headrace.order.schedule import Position
@@ -32,17 +33,19 @@ def topology_under(host: Trainer | Fabric, session: Session, input_sharding: Any
     return stated or (Topology.detect(host) if splits_batch_over_all_devices(input_sharding) else Topology())
 
 
-class LoaderOnFabric:
-    """Yields a loader's batches on Fabric's device. The two share one position, so either can be saved."""
+class LoaderOnFabric(HostedLoader):
+    """Yields a loader's batches on Fabric's device."""
 
     def __init__(self, loader: Any, fabric: Fabric, input_sharding: Any) -> None:
         if not (hasattr(fabric, "strategy") and hasattr(fabric, "to_device")):
             raise HeadraceError(
-                f"on() takes a Fabric, not a {type(fabric).__name__}. A Trainer takes the loader itself."
+                f"on() takes a Fabric or an Accelerator, not a {type(fabric).__name__}. "
+                "A Trainer takes the loader itself."
             )
         if loader.session.plan.preferences.topology is None:
             check_vertex_nodes(fabric)  # Now, since `launch` would wait for nodes that never come.
-        self.loader, self._fabric, self._input_sharding = loader, fabric, input_sharding
+        super().__init__(loader)
+        self._fabric, self._input_sharding = fabric, input_sharding
         self._host: Host | None = None
         loader.guard.fabric_restores = True
         if getattr(vars(fabric.strategy).get("load_checkpoint"), "func", None) is not _load_with_loaders:
@@ -50,45 +53,17 @@ class LoaderOnFabric:
         if lightning.has_launched(fabric):
             self._session()
 
-    @property
-    def dataset(self) -> Any:
-        return self.loader.dataset
-
-    @property
-    def ends_step(self) -> bool:
-        return bool(self.loader.ends_step)
-
-    @property
-    def step_totals(self) -> StepTotals:
-        totals: StepTotals = self.loader.step_totals
-        return totals
-
-    def __len__(self) -> int:
-        return len(self._session())
-
     def __iter__(self) -> Iterator[Any]:
         self._session()
         yield from self.loader.guard.watched_pass(self._on_device)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last whole step that the loop was given."""
         if lightning.has_launched(self._fabric):
             self._session()
-        state: dict[str, Any] = self.loader.state_dict()
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.loader.load_state_dict(state)
-
-    def skip(self, steps: int) -> None:
-        self._session().skip(steps)
-
-    def batch_at(self, step: int, part: int | None = None) -> Any:
-        self._session()
-        return self.loader.batch_at(step, part)
+        return super().state_dict()
 
     def _session(self) -> Session:
-        """The session, told of this host. That may be put off, so that `on` can come before `launch`."""
+        """Telling it of this host may be put off, so that `on` can come before `launch`."""
         session: Session = self.loader.session
         if self._host is None:
             topology = topology_under(self._fabric, session, self._input_sharding)

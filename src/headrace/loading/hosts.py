@@ -27,6 +27,12 @@ class Host:
     """Epochs end after this many batches."""
     commits: bool = False
     """Whether the host says when a step was taken. Anything else that iterates the loader then only looks."""
+    trains: bool = False
+    """For a host that does not commit: whether it is known to train."""
+    drops_repeats: bool = False
+    """Whether it leaves out of its metrics the samples that only keep ranks in step."""
+    fills_batches: bool = False
+    """As in a `Schedule`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +54,8 @@ class Batching:
     def given(batch_size: Any, global_batch_size: Any, accumulate: Any = 1, *, pad_last: bool = False) -> "Batching":
         """From the user's arguments."""
         ramp: Ramp = ()
+        if isinstance(batch_size, Mapping):
+            raise HeadraceError("batch_size is one number. For a ramp, give global_batch_size={step: size}.")
         if isinstance(global_batch_size, Mapping):
             entries = by_step("global_batch_size", global_batch_size)
             ramp = tuple((step, whole_number(f"global_batch_size[{step}]", size)) for step, size in entries)

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from headrace.arguments import optional_number, true_or_false, whole_number
+from headrace.compat import accelerate
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import catalog_of
 from headrace.datasets.buckets import Buckets
@@ -16,7 +17,9 @@ from headrace.datasets.planning import Plan, checked_preferences
 from headrace.datasets.sources import Catalog
 from headrace.datasets.transforms import Transform, as_functions
 from headrace.errors import HeadraceError
+from headrace.loading.accelerate import LoaderOnAccelerator
 from headrace.loading.fabric import LoaderOnFabric
+from headrace.loading.hosted import HostedLoader
 from headrace.loading.hosts import Batching
 from headrace.loading.making.batches import BatchMaker, Collate
 from headrace.loading.making.supply import MakingOptions
@@ -166,18 +169,37 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
                 vars(self)[name] = getattr(owner, name)
         self._headrace_ours = set(vars(self)) - attributes_before
 
+    if not TYPE_CHECKING:
+
+        @property
+        def dataset(self) -> Any:
+            """Accelerate asks for it to make a loader of its own, which would lack our order and our position."""
+            if accelerate.is_wrapping():
+                raise HeadraceError(f"Accelerate can't rebuild a StreamingDataLoader. {accelerate.USE_ON}")
+            if "dataset" not in vars(self):  # It is yet to be opened, which `__getattr__` does.
+                raise AttributeError("dataset")
+            return vars(self)["dataset"]
+
+        @dataset.setter
+        def dataset(self, dataset: Any) -> None:
+            vars(self)["dataset"] = dataset
+
     @property
     def current_epoch(self) -> int:
         """The epochs that have begun, as LitData counts: 1 during the first."""
         return self.session.epochs_begun
 
-    def on(self, fabric: "Fabric", *, input_sharding: Any = None) -> LoaderOnFabric:
-        """Stands in for `fabric.setup_dataloaders`: batches on the device, and a state that is always exact.
+    def on(self, fabric: "Fabric | Any", *, input_sharding: Any = None) -> HostedLoader:
+        """Gives the batches on the device of a Fabric or an `Accelerator`, with a state that is always exact.
 
-        Under XLA's SPMD mode, `input_sharding` is a `ShardingSpec`, or one for each field. By default a pod's batch is
-        split over all its devices.
+        It stands in for `fabric.setup_dataloaders` or `accelerator.prepare`. Under XLA's SPMD mode, `input_sharding` is
+        a `ShardingSpec`, or one for each field. By default a pod's batch is split over all its devices.
         """
-        return LoaderOnFabric(self, fabric, input_sharding)
+        if not accelerate.is_accelerator(fabric):
+            return LoaderOnFabric(self, fabric, input_sharding)
+        if input_sharding is not None:
+            raise HeadraceError("input_sharding is for Fabric under XLA's SPMD mode. Leave it out.")
+        return LoaderOnAccelerator(self, fabric)
 
     def batch_at(self, step: int, part: int | None = None) -> Any:
         """The batch of all ranks in a past or future step, with its augmentations. The position does not move.

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from headrace.datasets.recutting import BLOCK_SIZE_IN_A_FORM, at_block_size
+from headrace.datasets.saved import SavedSource, splits_of
 from headrace.datasets.sources import IndexedSource, Source, StoredSource, fingerprints_of_starts
 from headrace.errors import HeadraceError
-from headrace.loading.state import SavedSource, splits_of
 
 START_ANEW = "To train on this data from its start, load only the model's weights."
 

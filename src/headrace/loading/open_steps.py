@@ -7,9 +7,10 @@ import numpy as np
 import xxhash
 
 from headrace.datasets.planning import Plan
+from headrace.datasets.saved import SavedSource
 from headrace.datasets.sorting import Choice, Sorting, sorted_into
 from headrace.errors import HeadraceError
-from headrace.loading.state import SavedBuckets, SavedSource, State
+from headrace.loading.state import SavedBuckets, State
 
 
 def saved_buckets(plan: Plan, entries: Sequence[SavedSource]) -> SavedBuckets | None:

@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
+from headrace.datasets.saved import SavedSource
 from headrace.datasets.sources import Source, StoredSource, fingerprint_of
 from headrace.errors import HeadraceError
 from headrace.formats.common.base import ForeignReader
 from headrace.formats.reader import Reader
-from headrace.loading.state import SavedSource
 
 
 def why_recounted(source: Source, entry: SavedSource) -> str | None:

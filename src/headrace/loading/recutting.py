@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from headrace.datasets.planning import Plan
 from headrace.datasets.recutting import rest_of
+from headrace.datasets.saved import SavedSource
 from headrace.datasets.sources import Source, StoredSource
 from headrace.errors import HeadraceError
-from headrace.loading.state import SavedSource, State
+from headrace.loading.state import State
 from headrace.order.integers import hash_key
 from headrace.order.mixing import Drawn, span_of
 from headrace.order.recut import Recut, Rest
@@ -84,7 +85,15 @@ def recut_endless(saved: State, plan: Plan, resized: Resized, drawn: Sequence[Dr
 
 
 def _resized(entry: SavedSource, source: Source, track: Track) -> SavedSource:
-    return replace(SavedSource.of(source, track), name=entry.name, excluded=entry.excluded)
+    new = SavedSource.of(source, track)
+    if entry.excluded and isinstance(source, StoredSource) and source.excludes_blocks:
+        has_documents = source.reader.document_count is not None
+        if has_documents or new.excluded == entry.excluded:
+            fix = "Give exclude() only documents=." if has_documents else "Work out the new blocks' indices."
+            raise HeadraceError(
+                f"{source.label} excludes blocks by index, and those hold other tokens at another size. {fix}"
+            )
+    return replace(new, excluded=new.excluded or entry.excluded)
 
 
 def _in_runs(rests: Sequence[tuple[Recut, Rest]]) -> ResolvedShuffle | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 
 from headrace import standby
+from headrace.compat import accelerate
 from headrace.compat.torch import copy_of_loader
 from headrace.datasets.storing import STORED, StoredByArguments
 from headrace.errors import HeadraceError
@@ -54,6 +55,11 @@ class Resumable(StoredByArguments):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
+        if accelerate.is_wrapping():
+            raise HeadraceError(
+                f"Accelerate would shard this {type(self).__name__}'s batches again, and read ahead of its position. "
+                f"{accelerate.USE_ON}"
+            )
         return _Pass(self) if self.hosted_batches is None else self.hosted_batches
 
     def __len__(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from headrace.datasets.planning import Plan
+from headrace.datasets.saved import SavedSource
 from headrace.datasets.sources import Source
 from headrace.datasets.weights import WeightPlan
 from headrace.errors import log, warn
@@ -14,7 +15,7 @@ from headrace.loading.open_steps import saved_buckets, with_open_steps
 from headrace.loading.recounting import why_recounted
 from headrace.loading.recutting import recut_concatenation, recut_endless
 from headrace.loading.staging import check_past_weights, reordered
-from headrace.loading.state import Anchor, Mix, SavedSource, Staging, State
+from headrace.loading.state import Anchor, Mix, Staging, State
 from headrace.order.depleted import MAX_DEPLETED_EPOCH, Depleted
 from headrace.order.integers import hash_key
 from headrace.order.mixing import Drawn, draws_by_lane, has_lanes, span_of
@@ -49,7 +50,8 @@ def resumed_state(saved: State, plan: Plan) -> State:
         )
     changes: list[str] = []
     original, saved = saved, _with_recounted_sources(saved, plan, changes)
-    saved = _with_other_block_sizes(saved, plan, changes)
+    resizes: list[str] = []
+    saved = _with_other_block_sizes(saved, plan, resizes)
     if saved.mix.kind != plan.catalog.kind:
         saved = _as_weighted(saved, plan)
         changes.append("the sources now have weights")
@@ -60,6 +62,7 @@ def resumed_state(saved: State, plan: Plan) -> State:
             check_splits(source, entry)
     resume = _resume_concatenation if plan.catalog.kind == "concatenated" else _resume_endless
     state = resume(saved, plan, matches, changes)
+    changes[:0] = resizes
     state = with_open_steps(state, original, plan, changes)
     changes += _changed_exclusions(saved, plan, matches)
     if not changes:

@@ -22,7 +22,7 @@ from headrace.topology import Topology
 def schedule_for(plan: Plan, stream: Stream, batching: Batching, host: Host, topology: Topology) -> Schedule:
     accumulate = host.accumulate or batching.accumulate
     global_batch = batching.global_batch(topology.world_size, accumulate)
-    starts_again = not (plan.shuffled or host.commits or plan.catalog.weight_plan)
+    starts_again = not (plan.shuffled or host.commits or host.trains or plan.catalog.weight_plan)
     schedule = Schedule(
         stream=stream,
         global_batch=global_batch,
@@ -30,6 +30,7 @@ def schedule_for(plan: Plan, stream: Stream, batching: Batching, host: Host, top
         topology=topology,
         accumulate=accumulate,
         pad_last=batching.pad_last,
+        fills_batches=host.fills_batches,
         skips=batching.skips,
         rewinds=stream.endless and starts_again,
         repeats_first_epoch=batching.repeats_first_epoch,
@@ -150,11 +151,13 @@ def part_of_step(schedule: Schedule, position: Position, part: int) -> Ticket:
     return batches_of(part // each)[part % each]
 
 
-def check_repeats(plan: Plan, schedule: Schedule, position: Position, *, may_evaluate: bool) -> None:
+def check_repeats(plan: Plan, schedule: Schedule, position: Position, host: Host) -> None:
     """With fewer batches than ranks in the last step, samples repeat. Training can bear that, and a metric can't."""
     repeats = schedule.repeats_from(position)
     cause = f"{schedule.topology.world_size} ranks each need a last batch, so {repeats} sample(s)"
-    if repeats and may_evaluate and not plan.shuffled:
+    if repeats and not (plan.shuffled or host.commits or host.trains):
+        if host.drops_repeats:
+            return
         raise HeadraceError(
             f"{cause} would count twice. Pass pad_last=True and use the batch's sample_mask, or pass drop_last=True."
         )

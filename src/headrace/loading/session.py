@@ -203,7 +203,7 @@ class Session:
     def rest_of_epoch(self, start_pass: Callable[[], Generator[Item, None, None]]) -> Generator[Item, None, None]:
         """What `start_pass` gives. It starts again after a skip, a load or a new host, within the epoch."""
         epoch = self.settle().epoch
-        scheduling.check_repeats(self.plan, self.schedule, self._position, may_evaluate=not self.host.commits)
+        scheduling.check_repeats(self.plan, self.schedule, self._position, self.host)
         if not self._has_logged_passes and self.schedule.topology.rank == 0:
             self._has_logged_passes = True
             self.plan.log_passes()
@@ -344,9 +344,11 @@ class Session:
             return Ticket(draws, draws.shape[1], step, 0, None, False, Shape(draws.shape[1]))
         if self._merges:
             raise HeadraceError("part= can't be used once a run's accumulation has varied. Leave it out.")
-        topology = self.plan.preferences.topology or self.host.topology or Topology.detect()
+        dealing = self.batching, self.host, self.plan.preferences.topology or self.host.topology or Topology.detect()
         if not self.is_shaped:
-            schedule = scheduling.dealt_as(schedule, position, self.batching, self.host, topology)
+            is_ramped, schedule = isinstance(schedule, Shaped), scheduling.dealt_as(schedule, position, *dealing)
+            # An epoch's last two steps depend on the ranks.
+            position = position if is_ramped else schedule.advance(start, step - start.step)
         elif np.array_equal(schedule.whole_step(position), self.schedule.whole_step(position)):
             schedule = self.schedule
         else:

@@ -65,7 +65,13 @@ def shaped(plain: Schedule, plan: Plan, batching: Batching, host: Host) -> Shape
     schedule: Shaped
     if sorting := plan.sorting:
         forms = _forms(sorting, plain.global_batch, batching.ceiling)
-        common["pad_last"] |= host.device is not None and host.device.type == "xla"
+        if host.device is not None and host.device.type == "xla":
+            common["pad_last"] = True
+            if any(type(form.bound) is float for form in forms):
+                raise HeadraceError(
+                    "Under XLA each bucket is padded to its bound, so the bounds must be finite, and the key a whole "
+                    "number of items, such as tokens or frames. Give a field or a function that counts those."
+                )
         common["rewinds"] |= plain.stream.endless and plain.repeats_first_epoch
         size, sources, moves_up = max(form.size for form in forms), plan.sorted_sources[0], bool(sorting.bounds)
         schedule = Bucketed(**common, global_batch=size, buckets=forms, sources=sources, moves_up=moves_up)
@@ -75,11 +81,13 @@ def shaped(plain: Schedule, plan: Plan, batching: Batching, host: Host) -> Shape
     check_step_size(plan, schedule.global_batch)
     if isinstance(schedule, Bucketed) and not schedule.steps_in_epoch(Position()):
         raise HeadraceError(
-            f"The dataset's {plan.size:,} samples fill no step of any bucket, the smallest of which takes "
-            f"{min(form.size for form in schedule.forms):,}. Use smaller steps, more data, or drop_last=False."
+            f"The dataset's {plan.size:,} samples fill no step of any of its {len(schedule.forms):,} buckets, whose "
+            f"smallest takes {min(form.size for form in schedule.forms):,}. Use smaller steps, or drop_last=False."
+            + " To put near values in one bucket, give budget= or bounds=."
+            * (not schedule.moves_up)
         )
     if not schedule.repeats_first_epoch:
-        _check_shares(schedule)
+        _check_shares(schedule, has_budget=bool(sorting and sorting.asked.device_budget))
     return schedule
 
 
@@ -92,7 +100,7 @@ def _forms(sorting: Sorting, global_batch: int, ceiling: int) -> list[Form]:
     return forms
 
 
-def _check_shares(schedule: Shaped) -> None:
+def _check_shares(schedule: Shaped, *, has_budget: bool) -> None:
     ranks, counts = schedule.topology.world_size, set(map(schedule.batches_of, schedule.forms))
     if schedule.forms[0].ceiling and schedule.accumulate > 1 and counts != {schedule.accumulate}:
         raise HeadraceError(
@@ -106,7 +114,8 @@ def _check_shares(schedule: Shaped) -> None:
     which = f", in the bucket up to {form.bound:,}," if form.bound else ""
     others = f" So it is with {len(short):,} of the sizes." if len(short) > 1 else ""
     if form.size >= ranks and form.ceiling:
-        fix = "Allow one device 2 samples in a batch, or use a number of ranks that divides the size."
+        raised = f"device_budget={2 * max(each.bound for each in short):,}" if has_budget else "batch_size=2"
+        fix = f"Allow one device 2 samples in a batch, with {raised}, or use a number of ranks that divides the size."
     else:
         fix = (
             "Use larger steps or a larger budget, or fewer ranks"
@@ -117,6 +126,17 @@ def _check_shares(schedule: Shaped) -> None:
         f"A step of {form.size:,} sample(s){which} can't give {schedule.batches_of(form)} batch(es) to each of "
         f"{ranks:,} rank(s).{others} {fix}"
     )
+
+
+def fixed_count(schedule: Schedule, host: str) -> int:
+    """The batches in a step, for a host that takes one count for the whole run."""
+    counts = sorted(map(schedule.batches_of, schedule.forms)) if isinstance(schedule, Shaped) else [schedule.accumulate]
+    if counts[0] < counts[-1]:
+        raise HeadraceError(
+            f"{host} fixes the accumulation at the start, but these steps need {counts[0]} to {counts[-1]} batches. "
+            f"Leave out batch_size or device_budget, and set the accumulation to {counts[-1]} yourself."
+        )
+    return counts[0]
 
 
 def log_shapes(plan: Plan, schedule: Schedule, position: Position, samples_seen: int) -> None:

@@ -4,34 +4,27 @@ Only plain values, so that a checkpoint loads with `weights_only`. Always the sa
 `torch.distributed.checkpoint` fills a template: all that varies in shape is in one string.
 """
 
-import base64
 import json
 import zlib
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.arguments import whole_number
-from headrace.datasets.sources import Kind, Source, StoredSource
+from headrace.datasets.saved import SavedSource, source_from_json, source_to_json
+from headrace.datasets.sources import Kind
 from headrace.datasets.weights import WeightPlan
 from headrace.errors import HeadraceError, brief
-from headrace.formats.reader import Pin
 from headrace.order import ORDER_VERSION
-from headrace.order.mixing import MIX_LANES
-from headrace.order.recut import Recut
 from headrace.order.schedule import Filling, Position
 from headrace.order.shaped import Ramp, size_at
-from headrace.order.shuffle import ResolvedShuffle
-from headrace.order.streams import Stretch, Track
-from headrace.order.views import LONGEST_BLOCK, SPLIT_BLOCK, SplitBlocks
+from headrace.order.views import SPLIT_BLOCK
 from headrace.order.weighted import Stage
 from headrace.standby import CHECKPOINT_KEY
-from headrace.system.tables import digest_of
 
-_OPTIONAL_KEYS = ("removed_at", "contents", "max_blocks", "excluded", "recut")
 STATE_VERSION = 2
 MAX_COUNT = 1 << 58
 _LATER_PACE_KEYS = ("drop_unit", "sample_limit", "rewinds", "ramp", "sizes")
@@ -88,45 +81,6 @@ class Anchor(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SavedSource:
-    name: str | None
-    fingerprint: str
-    segments: int
-    form: str
-    pin: Pin | None
-    track: Track
-    contents: str = ""
-    """Empty for native data, and in the states of release 0.1."""
-    max_blocks: Sequence[int] = ()
-    """For each split in `form`. Release 0.1 saved none."""
-    excluded: tuple[int, str] | None = None
-    """The count of its excluded samples, and a digest of their indices."""
-
-    @staticmethod
-    def of(source: Source, track: Track) -> "SavedSource":
-        return SavedSource(
-            name=source.name,
-            fingerprint=source.fingerprint(),
-            segments=len(source.segments),
-            form=source.form,
-            pin=source.pin,
-            track=track,
-            contents=source.contents(),
-            max_blocks=tuple(split.max_block for split in splits_of(source)),
-            excluded=(len(source.excluded), digest_of(source.excluded.values)) if source.excluded else None,
-        )
-
-    def blocks_of_splits(self) -> Sequence[int]:
-        return self.max_blocks or [LONGEST_BLOCK] * self.form.count("split(")
-
-    @property
-    def label(self) -> str:
-        return (
-            f"an unnamed source of {self.track.stretches[-1].size:,} samples" if self.name is None else repr(self.name)
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
 class Mix:
     """What is being read. It stays the same from one resume that changes something to the next."""
 
@@ -157,7 +111,7 @@ class State:
     seen: Counts | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        mix = {**vars(self.mix), "sources": [_source_to_json(source) for source in self.mix.sources]}
+        mix = {**vars(self.mix), "sources": [source_to_json(source) for source in self.mix.sources]}
         pace = self.anchor.pace._asdict()
         later = {key: pace.pop(key) for key in _LATER_PACE_KEYS} | {"merged": self.merged, "stand_ins": self.stand_ins}
         later |= {key: mix.pop(key) for key in ("staging", "buckets")}
@@ -206,14 +160,10 @@ class State:
                 seen=_as_tuples(mix.pop("seen", None)),
                 merged=mix.pop("merged", 0),
                 stand_ins=mix.pop("stand_ins", False),
-                mix=Mix(**{**mix, "sources": [_source_from_json(source) for source in mix["sources"]]}),
+                mix=Mix(**{**mix, "sources": [source_from_json(source) for source in mix["sources"]]}),
             )
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError, RecursionError, zlib.error) as error:
             raise HeadraceError(f"The loader's state is damaged ({error!r}). Use another checkpoint.") from error
-
-
-def splits_of(source: Source) -> Sequence[SplitBlocks]:
-    return source.view.splits if isinstance(source, StoredSource) else ()
 
 
 def max_block_of(state: State) -> int:
@@ -240,33 +190,3 @@ def _filling_to_json(position: Position) -> list[int] | None:
 def _position_from(saved: Mapping[str, Any], filling: list[int] | None) -> Position:
     position = Position(*(saved[key] for key in _POSITION_KEYS))
     return position._replace(filling=Filling(array("q", filling[1:]).tobytes(), filling[0])) if filling else position
-
-
-def _source_to_json(source: SavedSource) -> dict[str, Any]:
-    track = source.track
-    drawn: Any = track.drawn
-    if not isinstance(drawn, int):
-        offsets = (np.array(drawn) - min(drawn)).astype("<u4")
-        drawn = [min(drawn), base64.b64encode(zlib.compress(offsets.tobytes(), 9)).decode()]
-    saved = {key: value for key, value in vars(source).items() if key != "track"} | vars(track) | {"drawn": drawn}
-    saved.pop("rest", None)
-    return {key: value for key, value in saved.items() if value not in (None, "", ()) or key not in _OPTIONAL_KEYS}
-
-
-def _source_from_json(saved: dict[str, Any]) -> SavedSource:
-    stretches = tuple(
-        Stretch(first, start, size, shuffling and ResolvedShuffle(*shuffling))
-        for first, start, size, shuffling in saved.pop("stretches")
-    )
-    track = Track(
-        key=saved.pop("key"), stretches=stretches, weight=saved.pop("weight"), removed_at=saved.pop("removed_at", None)
-    )
-    if recut := saved.pop("recut", None):
-        track = replace(track, recut=Recut(*recut)._replace(shuffling=recut[-1] and ResolvedShuffle(*recut[-1])))
-    drawn = saved.pop("drawn")
-    if not isinstance(drawn, int):
-        packed = zlib.decompressobj().decompress(base64.b64decode(drawn[1]), 4 * MIX_LANES)
-        drawn = tuple(drawn[0] + offset for offset in np.frombuffer(packed, "<u4", MIX_LANES).tolist())
-    pin, saved["max_blocks"] = saved.pop("pin"), tuple(saved.get("max_blocks", ()))
-    saved["excluded"] = tuple(saved["excluded"]) if "excluded" in saved else None
-    return SavedSource(**saved, pin=pin and Pin(*pin), track=replace(track, drawn=drawn))

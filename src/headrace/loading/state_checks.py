@@ -6,9 +6,10 @@ from typing import Any, get_args
 
 import numpy as np
 
+from headrace.datasets.saved import SavedSource
 from headrace.datasets.sources import Catalog, Kind
 from headrace.errors import HeadraceError, brief
-from headrace.loading.state import MAX_COUNT, SavedSource, State
+from headrace.loading.state import MAX_COUNT, State
 from headrace.order.schedule import Position
 from headrace.order.shuffle import MAX_LANES
 from headrace.order.streams import Stretch

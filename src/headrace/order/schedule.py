@@ -77,6 +77,8 @@ class Schedule:
     topology: Ranks = Ranks()  # noqa: RUF009
     accumulate: int = 1
     pad_last: bool = False
+    fills_batches: bool = False
+    """Whether a short step fills one batch after another, so that batches don't depend on the number of ranks."""
     sample_limit: int | None = None
     """Epochs end after this many samples."""
     drop_unit: int | None = None
@@ -244,6 +246,9 @@ class Schedule:
         for number in range(batches):
             part = self.topology.rank * batches + number
             places = share = part * least + min(part, longer) + np.arange(least + (part < longer))
+            if self.fills_batches:
+                start = part * self.batch_size
+                places = share = np.arange(start, max(min(start + self.batch_size, size), start + 1))
             if self.pad_last:
                 places = np.concatenate([share, np.arange(self.batch_size - len(share))])
             yield part, places % size, int(np.count_nonzero(share < size))
@@ -268,7 +273,7 @@ class Schedule:
         if not rest:
             return whole, ()
         lacking = self.topology.world_size - rest
-        if lacking > 0 and whole and self.batch_size > 1 and not self.pad_last:
+        if lacking > 0 and whole and self.batch_size > 1 and not (self.pad_last or self.fills_batches):
             # The step before gives up a few samples, so that no rank is left without a batch.
             return whole - 1, (self.global_batch - lacking, rest + lacking)
         return whole, (rest,)

@@ -25,6 +25,16 @@ class Share:
     drop_last: bool
     batch_size: int
     """How many samples are read at once."""
+    given: int = 0
+    """How many to pass over."""
+
+    def __len__(self) -> int:
+        return len(range(self.worker, self.size // self.topology.world_size, self.workers)) + self._has_an_odd_one
+
+    @property
+    def _has_an_odd_one(self) -> bool:
+        each, left = divmod(self.size, self.topology.world_size)
+        return not self.drop_last and self.topology.rank < left and each % self.workers == self.worker
 
     def batches(self) -> Iterator[Draws]:
         for positions in self.positions():
@@ -38,9 +48,11 @@ class Share:
         first = self.epoch * self.size if self.stream.endless else 0
         even = self.size - self.size % ranks
         step = _SAMPLES_DEALT_AT_ONCE * self.workers * ranks
-        for start in range(0, even, step):
+        rounds, within = divmod(self.given, _SAMPLES_DEALT_AT_ONCE)
+        for start in range(rounds * step, even, step):
             dealt = deal(first + start, 1, min(step, even - start), self.topology, shuffled=self.shuffled)
-            if self.worker < len(dealt):
-                yield dealt[self.worker :: self.workers]
-        if not self.drop_last and rank < self.size - even and even // ranks % self.workers == self.worker:
+            own, within = dealt[self.worker :: self.workers][within:], 0
+            if len(own):
+                yield own
+        if self._has_an_odd_one and self.given < len(self):
             yield np.array([first + even + rank])

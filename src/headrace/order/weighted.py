@@ -19,7 +19,7 @@ from headrace.order.streams import Draws, Endless, Track, UnitEdges
 
 CURVES = ("linear", "cosine")
 
-_MOST_PIECES, _SHORTEST_PIECE = 32, 64
+_MOST_PIECES, _SHORTEST_PIECE = 32, 16
 _PIECES_KEPT = 8
 _WEIGHT_OF_A_PIECE = 1 << 24
 _NEVER = 1 << 62

@@ -7,9 +7,11 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from headrace.arguments import whole_number
+from headrace.compat.accelerate import is_accelerator
 from headrace.errors import HeadraceError, log
 from headrace.order.dealing import Ranks
 from headrace.topology import xla
+from headrace.topology.accelerate import from_accelerator
 from headrace.topology.groups import from_mesh, from_process_group
 from headrace.topology.launchers import from_launcher
 from headrace.topology.strategies import from_strategy
@@ -49,7 +51,7 @@ class Topology(Ranks):
 
     @staticmethod
     def detect(source: Any = None) -> "Topology":
-        """Ask a Trainer, a Fabric or a `DeviceMesh`.
+        """Ask a Trainer, a Fabric, an `Accelerator` or a `DeviceMesh`.
 
         Without one, ask a running Trainer or XLA runtime, then `torch.distributed`, then the launcher's variables.
         """
@@ -71,10 +73,12 @@ def _find(source: Any) -> tuple[str, Ranks]:
         return _announced.found or xla.from_runtime() or from_process_group() or from_launcher() or (_NOTHING, Ranks())
     if hasattr(source, "strategy"):
         return from_strategy(source)
+    if is_accelerator(source):
+        return from_accelerator(source)
     if hasattr(source, "get_coordinate"):
         return from_mesh(source)
     raise HeadraceError(
-        f"Topology.detect takes a Trainer, a Fabric or a DeviceMesh, but got a {type(source).__name__}."
+        f"Topology.detect takes a Trainer, a Fabric, an Accelerator or a DeviceMesh, but got a {type(source).__name__}."
     )
 
 

@@ -34,7 +34,7 @@ def from_process_group() -> tuple[str, Ranks] | None:
                 f"parallelism, their ranks need the same batch. {_STATE_IT} If every rank should get its own data, "
                 "that is topology=Topology(torch.distributed.get_rank(), torch.distributed.get_world_size())."
             )
-    return "torch.distributed", Ranks(rank, size, _ranks_per_node(rank, size))
+    return "torch.distributed", Ranks(rank, size, ranks_per_node(rank, size))
 
 
 def from_mesh(mesh: Any) -> tuple[str, Ranks]:
@@ -78,7 +78,7 @@ def _splits_data(name: str) -> bool:
     return not _splits_model(name) and not _DATA_WORDS.isdisjoint(name.lower().split("_"))
 
 
-def _ranks_per_node(rank: int, size: int) -> int:
+def ranks_per_node(rank: int, size: int) -> int:
     try:
         launched = from_launcher()
     except HeadraceError:  # The group has formed, so whatever is wrong with the variables did no harm.

@@ -1,27 +1,25 @@
 """Rebuilds a run's order from its checkpoint and the locations of its data."""
 
 import inspect
-import io
-import json
 import math
-import pickle
 import re
 import runpy
 import sys
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import torch
 
+from headrace.cli.commands.finding_states import Iteration
 from headrace.datasets import curating
 from headrace.datasets.base import catalog_of
 from headrace.datasets.buckets import Buckets
 from headrace.datasets.planning import Plan
+from headrace.datasets.saved import SavedSource
 from headrace.datasets.sorting import sorted_into
 from headrace.datasets.sources import Catalog, Preferences, StoredSource
 from headrace.errors import HeadraceError, brief, log
@@ -29,36 +27,24 @@ from headrace.formats.reader import Columns, Reader
 from headrace.loading.loader import StreamingDataLoader
 from headrace.loading.open_steps import has_same_keys
 from headrace.loading.scheduling import replay
-from headrace.loading.state import SavedSource, State
-from headrace.loading.state_checks import checked_state
+from headrace.loading.state import State
 from headrace.order import views
-from headrace.standby import CHECKPOINT_KEY
-from headrace.storage.locations import open_store
+from headrace.order.dealing import Ranks
+from headrace.order.share import Share
+from headrace.order.streams import Draws, Stream
 from headrace.system.tables import Table
 from headrace.topology import Topology
 
 _FORM_PART = re.compile(r"(\w+)\(([^)]*)\)")
 _KEPT_IN_A_STATE = ("blocks", "subsample", "split")
-_DEEPEST_STATE = 6
-_SAVE_IT_ALONE = 'Save the loader\'s state alone, and give that: torch.save(checkpoint["headrace"], "state.pt").'
-
-
-def saved_state(location: str, loader: int | None, storage_options: Mapping[str, Any] | None) -> State:
-    checkpoint, url = _load(location, storage_options)
-    # A Trainer's checkpoint has other copies, which may be a step ahead or behind.
-    if isinstance(checkpoint, Mapping) and CHECKPOINT_KEY in checkpoint:
-        checkpoint = checkpoint[CHECKPOINT_KEY]
-    states = dict(_states_in(checkpoint, "", _DEEPEST_STATE))
-    if not states:
-        raise HeadraceError(f"{url} has no state of a headrace loader. Give a checkpoint of a run that used one.")
-    if (len(states) > 1) if loader is None else (loader >= len(states)):
-        choices = ", ".join(f"{number} for {brief(key)}" for number, key in enumerate(states))
-        raise HeadraceError(f"Choose one of the loaders in {url} with --loader: {choices}.")
-    return checked_state(list(states.values())[loader or 0])
 
 
 def draws_of_steps(
-    state: State, given: Sequence[StoredSource], steps: range, buckets: Buckets | None = None
+    state: State,
+    given: Sequence[StoredSource],
+    steps: range,
+    buckets: Buckets | None = None,
+    cut: Iteration | None = None,
 ) -> list[tuple[int, StoredSource, int]]:
     """The step, source and stored index of each sample that all the ranks take."""
     if not state.anchor.pace.global_batch:
@@ -104,15 +90,37 @@ def draws_of_steps(
             _without_the_list(entry, is_left_out=is_in_order)
     start, drawn = start._replace(offset=stream.own_position(start.epoch, start.offset)), []
     for step in steps:
-        schedule = replay(plan, stream, state.anchor, step, {})
-        start = schedule.advance(start, step - start.step)
-        numbers, _, indices = schedule.whole_step(start).reshape(3, -1)
+        if cut:
+            draws = _in_plain_iteration(stream, cut, step)
+        else:
+            schedule = replay(plan, stream, state.anchor, step, {})
+            draws = schedule.whole_step(start := schedule.advance(start, step - start.step))
+        numbers, _, indices = draws.reshape(3, -1)
         for number in set(numbers.tolist()):
             indices[numbers == number] = listed[number].view.ids(listed[number].rows_of(indices[numbers == number]))
         drawn += [
             (step, listed[number], index) for number, index in zip(numbers.tolist(), indices.tolist(), strict=True)
         ]
     return drawn
+
+
+def _in_plain_iteration(stream: Stream, cut: Iteration, step: int) -> Draws:
+    """The batch of this number on every rank, counted over whole epochs. Workers take turns while they have any."""
+
+    def share_of(rank: int, worker: int) -> Share:
+        ranks, shuffled = Ranks(rank, cut.ranks, cut.ranks // cut.nodes), stream.is_shuffled(0)
+        sizes = {"size": stream.size(0), "workers": cut.workers, "batch_size": cut.batch_size}
+        return Share(
+            stream=stream, epoch=0, topology=ranks, worker=worker, shuffled=shuffled, drop_last=cut.drop_last, **sizes
+        )
+
+    counts = [-(-len(share_of(0, worker)) // cut.batch_size) for worker in range(cut.workers)]
+    epoch, number = divmod(step, sum(counts))
+    epoch *= stream.is_shuffled(0)
+    turn, worker = divmod(number, cut.workers)
+    shares = [replace(share_of(rank, worker), epoch=epoch, given=turn * cut.batch_size) for rank in range(cut.ranks)]
+    positions = [list(islice(chain.from_iterable(share.positions()), cut.batch_size)) for share in shares]
+    return stream.draws(epoch, np.concatenate(positions).astype(np.int64))
 
 
 def _with_saved_buckets(plan: Plan, state: State, given: Buckets | None) -> Plan:
@@ -141,42 +149,6 @@ def _without_the_list(entry: SavedSource, *, is_left_out: bool) -> None:
     if is_left_out:
         raise HeadraceError(f"{cause} {fix}")
     log.warning(f"{cause} Any of them is shown here in place of its stand-in. To see the stand-ins: {fix}")
-
-
-def _load(location: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
-    file: Any
-    if "://" in location:
-        folder, _, name = location.rpartition("/")
-        name, mark, query = name.partition("?")
-        store = open_store(folder + mark + query, storage_options)
-        url, file = store.url_of(name), io.BytesIO(store.read(name))
-    else:
-        file = Path(location).expanduser()
-        # Lightning keeps all but the weights of a sharded checkpoint in this file.
-        url = str(file := file / "meta.pt" if file.is_dir() else file)
-        if not file.is_file():
-            raise HeadraceError(f"There is no checkpoint at {url}. Check the path.")
-    try:
-        if url.endswith(".json"):
-            return json.loads(file.read_bytes() if isinstance(file, Path) else file.read()), url
-        # Mapped, the weights are never read.
-        mapped = isinstance(file, Path) and zipfile.is_zipfile(file)
-        return torch.load(str(file) if mapped else file, map_location="cpu", weights_only=True, mmap=mapped), url
-    except pickle.UnpicklingError:
-        raise HeadraceError(
-            f"{url} is not a checkpoint, or holds objects whose loading could run code. {_SAVE_IT_ALONE}"
-        ) from None
-    except Exception as error:
-        raise HeadraceError(f"{url} can't be loaded as a checkpoint: {brief(error)}. Use another.") from error
-
-
-def _states_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Under Fabric, the user chooses where in the checkpoint a state goes."""
-    if isinstance(value, Mapping) and "order_version" in value:
-        yield key.lstrip("."), value
-    elif depth and isinstance(value, Mapping | list | tuple):
-        for inner, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _states_in(each, f"{key}.{inner}", depth - 1)
 
 
 def _as_saved(given: StoredSource, entry: SavedSource) -> StoredSource | None:

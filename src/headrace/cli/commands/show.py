@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_sample_arguments(add)
     add = parser.add_argument_group("a step of a run").add_argument
     add("--step", type=_steps, metavar="N", help="or a range, as in 10:20; counted as trainer.global_step is")
-    add("--checkpoint", metavar="FILE", help="of a Trainer or Fabric, or a loader's saved state; a path or URL")
+    add("--checkpoint", metavar="FILE", help="of any trainer, or a loader's saved state; a path or URL")
     add("--loader", type=at_least(0), metavar="N", help="which loader, if the checkpoint has several")
     add("--arguments", type=_json_object, default={}, metavar="JSON", help="for a FILE.py:FUNCTION, by name")
     add("--save-indices", metavar="FILE", help="add the samples and documents to this JSON file, for exclude()")
@@ -142,7 +142,8 @@ def _by_index(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
 
 
 def _by_step(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
-    from headrace.cli.commands.checkpoints import draws_of_steps, saved_state, source_of, sources_from
+    from headrace.cli.commands.checkpoints import draws_of_steps, source_of, sources_from
+    from headrace.cli.commands.finding_states import saved_state
     from headrace.cli.display.previews import Shown
     from headrace.formats.opening import open_reader
 
@@ -158,12 +159,12 @@ def _by_step(arguments: argparse.Namespace) -> tuple[str, list["Shown"]]:
         else:
             given.append(source_of(open_reader(location, options)))
     columns = _columns(arguments.columns, [source.reader for source in given])
-    state = saved_state(arguments.checkpoint, arguments.loader, options.storage_options)
+    state, cut = saved_state(arguments.checkpoint, arguments.loader, options.storage_options)
     only_saves = arguments.save_indices and not (arguments.json or arguments.html)
     limit = _MOST_SAVED_SAMPLES if only_saves else _MOST_SAMPLES
     if len(steps) > 1 and (count := len(steps) * state.anchor.pace.global_batch) > limit:
         raise HeadraceError(f"That is {count:,} samples, and the limit is {limit:,}. Ask for fewer steps.")
-    draws = draws_of_steps(state, given, steps, buckets)
+    draws = draws_of_steps(state, given, steps, buckets, cut)
     by_source: dict[StoredSource, list[int]] = {}
     for _, source, index in draws:
         by_source.setdefault(source, []).append(index)
