@@ -141,7 +141,9 @@ def trainers(session):
     for name, installs in (("transformers", TRANSFORMERS), ("litgpt", LITGPT)):
         tools = borrowing(session, name, development(session), installs)
         tests = session.posargs or [f"tests/trainers/test_{name}.py"]
-        session.run(str(tools / "python"), "-m", "pytest", "--numprocesses=2", *tests, env=KEEP_BYTECODE)
+        # A borrowed package may name a plugin that its replacement lacks.
+        plugins = "-p", "xdist", "-p", "timeout", "--disable-plugin-autoload"
+        session.run(str(tools / "python"), "-m", "pytest", *plugins, "--numprocesses=2", *tests, env=KEEP_BYTECODE)
 
 
 @nox.session(python=False)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.resume
 
-It needs the extra `transformers`, and `datasets`. Both Trainers read the same Parquet files, shuffled, 8 samples a step.
-A checkpoint of a late step is made by moving an early one's counters on.
+It needs the extra `transformers`, and `datasets`. Both Trainers read the same Parquet files, shuffled, 8 samples
+a step. A checkpoint of a late step is made by moving an early one's counters on.
 """
 
 import json

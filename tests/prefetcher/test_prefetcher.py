@@ -203,7 +203,7 @@ def test_one_that_is_killed_is_replaced_and_goes_on_from_where_the_run_is(
     assert list(islice(stream, 300)) == list(range(300))
     first = prefetcher().pid
     kill_prefetcher()
-    shutil.rmtree(tmp_path)
+    shutil.rmtree(tmp_path, ignore_errors=True)  # Workers may still be writing there.
     seen = []
     while prefetchers.current.has_ended:  # Some batches were read together with earlier ones.
         seen.append(next(stream))

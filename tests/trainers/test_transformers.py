@@ -228,7 +228,9 @@ def test_as_the_first_base_of_a_seq2seq_trainer(data, tmp_path):
 
     def predict():
         torch.manual_seed(0)
-        config = transformers.T5Config(99, 8, 4, 8, 1, num_heads=1, decoder_start_token_id=0)
+        config = transformers.T5Config(
+            vocab_size=99, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=1, decoder_start_token_id=0
+        )
         options = {"predict_with_generate": True, "generation_max_length": 4, "max_steps": 2, "learning_rate": 0.0}
         arguments = transformers.Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True, disable_tqdm=True, **options)
         trainer = Translator(T5(config), arguments, train_dataset=StreamingDataset(data), data_collator=PadCollate())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from headrace.arguments import by_step, optional_number, whole_number
+from headrace.errors import HeadraceError
 from headrace.order.shaped import Ramp
 from headrace.topology import Topology
 
