@@ -23,7 +23,7 @@ class TicketPrefetch:
         epochs = partial(scheduled_epochs, schedule)
         is_regular = not isinstance(schedule, Shaped) and not catalog.weight_plan
         order = Order(
-            schedule.stream, schedule.topology, schedule.batch_size, catalog.size, epochs, start, 0, is_regular
+            schedule.stream, schedule.topology, schedule.usual_batch_size, catalog.size, epochs, start, 0, is_regular
         )
         self._schedule, self._prefetch = schedule, Prefetch(order, _targets(catalog))
 

@@ -70,6 +70,13 @@ class Bucketed(Shaped):
         return self.stream.endless and not self.rewinds
 
     @property
+    def usual_batch_size(self) -> int:
+        """The mean, since the large steps are of short samples."""
+        census = list(self.census(Position()))
+        batches = sum(count * self.batches_of(form, size) for form, size, count in census) * self.topology.world_size
+        return max(1, round(sum(size * count for _, size, count in census) / batches))
+
+    @property
     def dropped(self) -> int:
         """The samples that an epoch leaves over."""
         return int(self._histogram.sum() - sum(size * count for _, size, count in self.census(Position())))

@@ -94,6 +94,11 @@ class Schedule:
     def batch_size(self) -> int:
         return self.global_batch // (self.topology.world_size * self.accumulate)
 
+    @property
+    def usual_batch_size(self) -> int:
+        """For deciding how much to read at once."""
+        return self.batch_size
+
     def steps_in(self, samples: int) -> int:
         whole, short = self._cut(samples)
         return whole + len(short)

@@ -26,7 +26,7 @@ _MOST_RANGES_IN_A_HINT = 1 << 14
 # Storage is read in frames, so a smaller gap between two samples is not worth leaving out.
 _SMALLEST_GAP_BYTES = 1 << 15
 # Another epoch deals a node other runs, and may never come.
-_SHARE_OF_NEXT_EPOCH = 1 / 8
+_SHARE_OF_NEXT_EPOCH = 1 / 32
 _LOOKS_AT_A_WINDOW, _DRAWS_TO_FIND_A_RUN = 16, 8
 _NO_POSITIONS = np.zeros(0, np.int64)
 

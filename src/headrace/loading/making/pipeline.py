@@ -51,7 +51,7 @@ class Pipeline:
         self._epochs = schedule.epochs(start)
         self._tickets: Iterator[Ticket] | None = None
         """What is not yet planned of an epoch. None between epochs."""
-        self._size, self._largest_size = 1, maker.batches_per_request(schedule.batch_size)
+        self._size, self._largest_size = 1, maker.batches_per_request(schedule.usual_batch_size)
         """The batches in a request. It starts small, so that the first batch waits for no other."""
         self._prefetch = TicketPrefetch(catalog, schedule, start)
         self._planned: deque[_Turn] = deque()
