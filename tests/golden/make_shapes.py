@@ -19,8 +19,9 @@ def first_tokens(samples):
 
 
 def loaders(folder, block_size):
-    np.save(folder / "tokens.npy", np.arange(40_000, dtype=np.int32))
-    blocks = StreamingDataset(folder / "tokens.npy", item_loader=TokensLoader(block_size))
+    if not (path := folder / "tokens.npy").exists():
+        np.save(path, np.arange(40_000, dtype=np.int32))
+    blocks = StreamingDataset(path, item_loader=TokensLoader(block_size))
     documents = [[number] * (1 + number * 7919 % 53) for number in range(5000)]
     sources, weights = {"a": documents, "b": range(9000, 9100)}, {0: [1, 0], 5: [3, 1], 30: [1, 3]}
     planned = CombinedStreamingDataset(sources, weights=weights, interpolate="cosine")

@@ -85,6 +85,15 @@ def test_a_pair_is_one_value(as_stored):
     assert [len(set((batch["n"] % 6).tolist())) for batch in loader] == [1] * 12
 
 
+@pytest.mark.parametrize("by", [None, "input_ids", "audio"])
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_the_length_of_a_field_beside_others(by, is_stored, tmp_path):
+    rows = [{"text": "x", "input_ids": [1] * n, "audio": np.zeros(n), "n": n} for n in LENGTHS[:200].tolist()]
+    dataset = StreamingDataset(write(tmp_path, rows)) if is_stored else rows
+    loader = StreamingDataLoader(dataset, buckets=Buckets(by, budget=2000), collate_fn=list)
+    assert all(loader.step_totals.length == sum(row["n"] for row in batch) for batch in loader)
+
+
 def test_litdatas_per_stream_keeps_sources_apart():
     mixture = CombinedStreamingDataset([[0] * 50, [1] * 30], 42, [1, 3], False, "per_stream")
     batches = [batch.tolist() for batch in StreamingDataLoader(mixture, batch_size=4)]

@@ -43,7 +43,7 @@ def train(data, folder, options, accumulate=1, kill_at=None):
             if len(steps) == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)
             if number % 3 == 0:
-                assert next(iter(validation))["id"][0] == 2 * accelerator.process_index * accumulate
+                assert next(iter(validation))["id"][0] == 2 * accelerator.process_index
             with accelerator.accumulate(model):
                 errors = (model(batch["length"][:, None].double() / 40)[:, 0] - batch["id"] / 100) ** 2
                 parts = accelerator.num_processes * accelerator.gradient_accumulation_steps
@@ -82,9 +82,10 @@ def test_killed_on_two_ranks_and_resumed_on_one_and_on_three(data, options, accu
 
 
 @pytest.mark.parametrize(("ranks", "batch_size", "count"), [(3, 1, 103), (3, 8, 103), (4, 5, 2), (2, 4, 97)])
-def test_metrics_count_each_sample_once(data, ranks, batch_size, count):
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_metrics_count_each_sample_once_and_in_order(data, ranks, batch_size, count, accumulate):
     def evaluate():
-        accelerator, ids, texts, losses = accelerator_with(), [], [], []
+        accelerator, ids, texts, losses = accelerator_with(accumulate), [], [], []
         for batch in StreamingDataLoader(StreamingDataset(data).select(range(count)), batch_size).on(accelerator):
             ids += accelerator.gather_for_metrics({"ids": (batch["id"],)})["ids"][0].tolist()
             texts += accelerator.gather_for_metrics([str(each) for each in batch["id"].tolist()])

@@ -116,6 +116,9 @@ def test_a_real_model_is_killed_on_two_ranks_and_resumed_on_one_and_on_three(dat
     assert (
         on_ranks(3, run, data, tmp_path / "three", checkpoint, None, options(2, save_strategy="no")) == [expected] * 3
     )
+    loader = StreamingDataLoader(StreamingDataset(data), collate_fn=list)
+    loader.load_state_dict(json.loads((checkpoint / "trainer_state.json").read_text()))
+    assert sorted(each["input_ids"][0] for each in loader.batch_at(1)) == steps[1]
     capsys.readouterr()
     assert main(["show", data, "--step", "7", "--checkpoint", str(checkpoint), "--json"]) == 0
     assert sorted(each["index"] for each in json.loads(capsys.readouterr().out)["samples"]) == steps[7]
@@ -213,6 +216,22 @@ def test_resumes_at_an_epochs_end_with_another_batch_size_and_when_finished(data
     smaller, metrics = in_process(run, data, tmp_path / "c", tmp_path / "checkpoint-6")
     assert sorted(id_ for step in steps[:6] + smaller for id_ in step) == sorted(2 * list(range(63)))
     assert metrics[2] == 2
+
+
+def test_a_mean_loss_is_weighed_by_each_batchs_share(data, tmp_path):
+    class Line(torch.nn.Linear):
+        def forward(self, input_ids, labels):
+            return {"loss": ((super().forward(input_ids[:, :2] / 99)[:, 0] - labels[:, 0] / 63) ** 2).mean()}
+
+    def train(accumulate):
+        torch.manual_seed(0)
+        options = {"use_cpu": True, "optim": "sgd", "learning_rate": 0.3, "gradient_accumulation_steps": accumulate}
+        arguments = transformers.TrainingArguments(str(tmp_path), save_strategy="no", disable_tqdm=True, **options)
+        model, buckets = Line(2, 1), Buckets(bounds=[7, 14], sizes=[11, 7])
+        StreamingTrainer(model, arguments, PadCollate(), StreamingDataset(data), buckets=buckets).train()
+        return model.weight[0].tolist()
+
+    assert on_ranks(3, train, 2)[0] == pytest.approx(in_process(train, 1), rel=1e-5)
 
 
 def test_the_seed_comes_from_the_arguments(data, tmp_path):

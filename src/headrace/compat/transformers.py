@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError
@@ -43,6 +44,16 @@ def training_values(given: tuple[Any, ...]) -> TrainingValues:
 def batch_size_for_training(trainer: Any) -> int:
     """It is lower than the argument once `auto_find_batch_size` has run out of memory."""
     return int(trainer._train_batch_size)
+
+
+@contextmanager
+def dividing_loss_by(trainer: Any, divisor: float) -> Iterator[None]:
+    """In place of the count of the step's batches."""
+    before, trainer.current_gradient_accumulation_steps = trainer.current_gradient_accumulation_steps, divisor
+    try:
+        yield
+    finally:
+        trainer.current_gradient_accumulation_steps = before
 
 
 def collator_without_unused_columns(trainer: Any, description: str) -> Callable[[list[Any]], Any]:

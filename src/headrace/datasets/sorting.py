@@ -1,8 +1,9 @@
 """Sorts a catalog's samples into buckets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from headrace.datasets.buckets import MAX_BUCKETS, Buckets
 from headrace.datasets.columns import as_array, classes_of, values_for
 from headrace.datasets.sources import Catalog, Source, StoredSource
 from headrace.errors import HeadraceError, brief
+from headrace.formats.common.boundaries import TOKENS_KEY
 from headrace.order.bounds import least_padding
 from headrace.order.buckets import NO_BUCKET, Sorted
 from headrace.order.curation import Curation
@@ -94,7 +96,7 @@ def _keys(asked: Buckets, sources: Sequence[Source]) -> list[Array]:
     """An array has the sources' values end to end."""
     by, convert = asked.by, None if asked.is_bounded else _shapes_as_text
     if isinstance(by, str) or callable(by):
-        return [values_for(source, "by", len if _means_length(by, source) else by, convert) for source in sources]
+        return [values_for(own, "by", key, convert) for own, key in map(partial(_key_for, asked), sources)]
     values, counts = as_array("by", by), [source.count for source in sources]
     if len(values) != sum(counts):
         raise HeadraceError(
@@ -111,8 +113,26 @@ def _shapes_as_text(values: Array) -> Array:
     return np.array([str(tuple(np.asarray(each).tolist())) for each in values]) if is_nested else values
 
 
-def _means_length(by: Any, source: Source) -> bool:
-    return by == "len" and not (isinstance(source, StoredSource) and "len" in (source.reader.fields or ()))
+def _key_for(asked: Buckets, source: Source) -> tuple[Source, Any]:
+    """A dict's length is that of its tokens. Under bounds, a field that is a sequence stands for its length."""
+    by = asked.by
+    if not isinstance(by, str):
+        return source, by
+    first = source.rows.first() if isinstance(source, StoredSource) else source.finish(0, None)
+    fields = first if isinstance(first, Mapping) else {}
+    if by == "len" and by not in fields:
+        if TOKENS_KEY not in fields:
+            return source, len
+        by = TOKENS_KEY
+    elif not (asked.is_bounded and _is_sequence(fields.get(by))):
+        return source, by
+    if by == TOKENS_KEY and isinstance(source, StoredSource):  # The format may know these without reading them.
+        return replace(source, columns=(by,)), len
+    return source, lambda sample: len(sample[by])
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) or bool(getattr(value, "ndim", 0))
 
 
 def _by_source(asked: Buckets, sources: Sequence[Source]) -> Sorting:

@@ -56,7 +56,7 @@ class LoaderOnAccelerator(HostedLoader):
 
     def __iter__(self) -> Iterator[Any]:
         accelerator, session = self._accelerator, self._session()
-        before = accelerator.step, accelerator.gradient_accumulation_steps
+        restore = partial(accelerate.count_from, accelerator, accelerator.step, accelerator.gradient_accumulation_steps)
         try:
             with accelerate.as_active_loader(accelerator, self):
                 for batch in self.loader.guard.watched_pass(self._on_device):
@@ -67,7 +67,7 @@ class LoaderOnAccelerator(HostedLoader):
                         accelerate.count_from(accelerator, 0, ticket.shape.batches)
                     yield batch
         finally:  # An evaluation may come in the middle of another loader's step.
-            accelerate.count_from(accelerator, *before)
+            restore()
 
     def gather(self, data: Any, use_gather_object: bool = False) -> Any:
         """The latest batch's results from all ranks, whose batches may differ in size, without any repeats."""
@@ -101,7 +101,7 @@ class LoaderOnAccelerator(HostedLoader):
             topology=self._topology,
             device=self._accelerator.device,
             accumulate=max(own, self._accumulate),
-            drops_repeats=True,
+            gathers=True,
             fills_batches=self._evaluates,
         )
         session.open(host)

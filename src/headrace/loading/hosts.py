@@ -30,8 +30,8 @@ class Host:
     """Whether the host says when a step was taken. Anything else that iterates the loader then only looks."""
     trains: bool = False
     """For a host that does not commit: whether it is known to train."""
-    drops_repeats: bool = False
-    """Whether it leaves out of its metrics the samples that only keep ranks in step."""
+    gathers: bool = False
+    """Whether it gathers the ranks' results batch by batch, without the samples that only keep ranks in step."""
     fills_batches: bool = False
     """As in a `Schedule`."""
 

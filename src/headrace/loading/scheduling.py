@@ -31,6 +31,7 @@ def schedule_for(plan: Plan, stream: Stream, batching: Batching, host: Host, top
         accumulate=accumulate,
         pad_last=batching.pad_last,
         fills_batches=host.fills_batches,
+        takes_turns=host.gathers,
         skips=batching.skips,
         rewinds=stream.endless and starts_again,
         repeats_first_epoch=batching.repeats_first_epoch,
@@ -131,7 +132,9 @@ def dealt_as(schedule: Schedule, at: Position, batching: Batching, host: Host, t
             f"This step had {size} samples, which are not this loader's batches on {ranks} rank(s) with {accumulate} "
             "accumulated batch(es) each. For part=, give the loader the run's topology= and accumulate_grad_batches=."
         )
-    return replace(schedule, topology=topology, accumulate=accumulate, pad_last=batching.pad_last)
+    return replace(
+        schedule, topology=topology, accumulate=accumulate, pad_last=batching.pad_last, takes_turns=host.gathers
+    )
 
 
 def part_of_step(schedule: Schedule, position: Position, part: int) -> Ticket:
@@ -156,7 +159,7 @@ def check_repeats(plan: Plan, schedule: Schedule, position: Position, host: Host
     repeats = schedule.repeats_from(position)
     cause = f"{schedule.topology.world_size} ranks each need a last batch, so {repeats} sample(s)"
     if repeats and not (plan.shuffled or host.commits or host.trains):
-        if host.drops_repeats:
+        if host.gathers:
             return
         raise HeadraceError(
             f"{cause} would count twice. Pass pad_last=True and use the batch's sample_mask, or pass drop_last=True."

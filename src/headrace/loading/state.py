@@ -130,8 +130,9 @@ class State:
     @staticmethod
     def from_dict(state: Any) -> "State":
         """Its values are not checked: `checked_state` does that."""
-        if isinstance(state, Mapping) and CHECKPOINT_KEY in state:
-            state = _only_loader_in(state[CHECKPOINT_KEY])
+        for outer in ("stateful_callbacks", CHECKPOINT_KEY):  # The first is of Hugging Face's Trainer.
+            state = state.get(outer, state) if isinstance(state, Mapping) else state
+        state = _only_loader_in(state)
         if not isinstance(state, Mapping) or "order_version" not in state:
             raise HeadraceError(
                 f"This is not the state of a headrace loader: {brief(state)}. "
@@ -172,7 +173,7 @@ def max_block_of(state: State) -> int:
 
 
 def _only_loader_in(entry: Any) -> Any:
-    states = entry.get("loaders", ()) if isinstance(entry, Mapping) else ()
+    states = list(filter(None, entry.get("loaders", ()))) if isinstance(entry, Mapping) else []
     if len(states) > 1:
         raise HeadraceError(f'This checkpoint has several loaders. Pass checkpoint["{CHECKPOINT_KEY}"]["loaders"][i].')
     return states[0] if states else entry

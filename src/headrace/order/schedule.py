@@ -79,6 +79,8 @@ class Schedule:
     pad_last: bool = False
     fills_batches: bool = False
     """Whether a short step fills one batch after another, so that batches don't depend on the number of ranks."""
+    takes_turns: bool = False
+    """Whether, in stored order, each accumulated batch of all ranks is consecutive, as a gathered evaluation needs."""
     sample_limit: int | None = None
     """Epochs end after this many samples."""
     drop_unit: int | None = None
@@ -203,24 +205,33 @@ class Schedule:
 
     def positions(self, position: Position) -> Generator[Ints, None, Position]:
         """The positions of those batches, many at a time. It returns where they lead."""
-        epoch, shuffled = position.epoch, self.stream.is_shuffled(position.epoch)
+        epoch = position.epoch
         slab = _SLAB_POSITIONS * self.topology.world_size // self.global_batch
         while position.epoch == epoch:
             whole, short = self._cut(self.samples_left(position))
             steps = max(1, min(whole, slab, self._calm(position)))
             if whole:
-                yield deal(self.first_of(position), steps, self.global_batch, self.topology, shuffled=shuffled)
+                yield self._dealt_steps(position, steps)
             else:
                 yield from (self.first_of(position) + places for _, places, _ in self._short_batches(short[0]))
             position = self.advance(position, steps)
         return position
 
+    def _dealt_steps(self, position: Position, steps: int) -> Ints:
+        shuffled = self.stream.is_shuffled(position.epoch)
+        turns = self.accumulate if self.takes_turns and not shuffled else 1
+        return deal(
+            self.first_of(position), steps * turns, self.global_batch // turns, self.topology, shuffled=shuffled
+        )
+
+    def _slot(self, part: int, batches: int) -> int:
+        """Which stretch of its step a batch takes, if each rank has so many."""
+        return part % batches * self.topology.world_size + part // batches if self.takes_turns else part
+
     def _whole_steps(self, position: Position, steps: int, end: Position) -> Iterator[Ticket]:
         epoch, offset, step, drawn, *_ = position
         size, accumulate = self.batch_size, self.accumulate
-        shuffled = self.stream.is_shuffled(epoch)
-        positions = deal(self.first_of(position), steps, self.global_batch, self.topology, shuffled=shuffled)
-        draws = self.stream.draws(epoch, positions)
+        draws = self.stream.draws(epoch, self._dealt_steps(position, steps))
         # Small batches are many, so their tickets are put together without a loop in Python.
         batches = draws.reshape(3, steps * accumulate, size, *draws.shape[2:]).swapaxes(0, 1)
         done = np.arange(steps)
@@ -250,9 +261,10 @@ class Schedule:
         least, longer = divmod(size if self.pad_last else max(size, parts), parts)
         for number in range(batches):
             part = self.topology.rank * batches + number
-            places = share = part * least + min(part, longer) + np.arange(least + (part < longer))
+            slot = self._slot(part, batches)
+            places = share = slot * least + min(slot, longer) + np.arange(least + (slot < longer))
             if self.fills_batches:
-                start = part * self.batch_size
+                start = slot * self.batch_size
                 places = share = np.arange(start, max(min(start + self.batch_size, size), start + 1))
             if self.pad_last:
                 places = np.concatenate([share, np.arange(self.batch_size - len(share))])

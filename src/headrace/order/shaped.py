@@ -151,7 +151,8 @@ class Shaped(Schedule, ABC):
         # A node's ranks take turns through its stretch of the step, so that each has all of the node's lanes.
         together = parts // ranks.nodes if by_lane else 1
         for part in range(ranks.rank * count, (ranks.rank + 1) * count):
-            first, turn = part - part % together, part % together
+            slot = part if by_lane else self._slot(part, count)
+            first, turn = slot - slot % together, slot % together
             places = order[first * size // parts + turn : (first + together) * size // parts : together]
             real, least = len(places), self._largest_share(step.form) if self.pad_last else 1
             if real < least:

@@ -6,16 +6,18 @@ callback keeps the position in the Trainer's own state, so that the two are save
 
 import json
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch.utils.data import DataLoader
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from headrace.compat.transformers import batch_size_for_training, check_layout, training_values
+from headrace.compat.transformers import batch_size_for_training, check_layout, dividing_loss_by, training_values
 from headrace.datasets.base import catalog_of
 from headrace.datasets.buckets import Buckets
 from headrace.errors import HeadraceError
@@ -53,7 +55,7 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
         check_arguments(self)
         self._buckets, self._given_accumulation = buckets, self.args.gradient_accumulation_steps
         self._checkpoint: str | None = None
-        self._keeper = _PositionKeeper()
+        self._keeper, self._divisors = _PositionKeeper(), deque[float]()
         self.callback_handler.callbacks.insert(0, self._keeper)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -69,6 +71,8 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         args, dataset, buckets = self.args, self.train_dataset, self._buckets
+        if isinstance(dataset, DataLoader):
+            raise HeadraceError("train_dataset is a loader. Give its dataset: the arguments say how to batch it.")
         if not can_stream(dataset):
             if buckets is not None:
                 raise HeadraceError("buckets need a StreamingDataset, a mixture or a map-style dataset.")
@@ -126,14 +130,25 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """One whole step, and not a batch more."""
         session = self._keeper.session
+        self._divisors.clear()
 
         def one_step() -> Iterator[Any]:
             for batch in epoch_iterator:
+                if session is not None and (ticket := session.current):
+                    own = ticket.real * session.schedule.topology.world_size
+                    self._divisors.append(ticket.shape.samples / own if own else math.inf)
                 yield batch
                 if session is not None and session.current and session.current.after:
                     return
 
         return super().get_batch_samples(one_step(), num_batches, device)
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        """A batch's mean loss counts by its share of the step, unless the model has weighed it by tokens already."""
+        if not self._divisors:
+            return super().training_step(*arguments, **options)
+        with dividing_loss_by(self, self._divisors.popleft()):
+            return super().training_step(*arguments, **options)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset

@@ -78,7 +78,7 @@ def _load(location: str, storage_options: Mapping[str, Any] | None) -> tuple[Any
         file = Path(location).expanduser()
         url = str(file := next((file / name for name in _FILES_IN_A_FOLDER if (file / name).is_file()), file))
         if not file.is_file():
-            raise HeadraceError(f"There is no checkpoint at {url}. Check the path.")
+            raise HeadraceError(f"There is no checkpoint at {url}. Give one checkpoint's own file or folder.")
     try:
         if isinstance(file, Path) and file.name == sharded_checkpoints.INDEX_NAME:
             return sharded_checkpoints.values_beside(file.parent, "order_version"), url
