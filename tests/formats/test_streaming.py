@@ -5,9 +5,12 @@ import pickle
 import threading
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from headrace import HeadraceError, StreamingDataLoader, StreamingDataset, TokensLoader
+from headrace.storage.stores.local import LocalStore
 from tests.formats import writers
 from tests.formats.catalogue import FORMATS
 from tests.formats.checks import everything
@@ -78,3 +81,26 @@ def test_a_resume_tells_a_copy_from_other_data_of_the_same_names_and_sizes(tmp_p
     assert_same(list(copy), list(batches))
     with pytest.raises(HeadraceError, match="same names and sizes, but other contents"):
         other.load_state_dict(state)
+
+
+def test_many_parquet_files_reopen_without_their_footers_and_weigh_little_in_a_worker(tmp_path, monkeypatch):
+    def opened():
+        read.clear()
+        return StreamingDataset(tmp_path)
+
+    def add(number):
+        pq.write_table(pa.table({"id": [2 * number, 2 * number + 1]}), tmp_path / f"part-{number:04}.parquet")
+
+    read, real = set(), LocalStore.read
+    monkeypatch.setattr(LocalStore, "read", lambda self, name, *a, **k: read.add(name) or real(self, name, *a, **k))
+    for number in range(1, 1500):
+        add(number)
+    assert len(opened()) == 2998
+    assert len(opened()) == 2998
+    assert not [name for name in read if name.endswith(".parquet")]
+    add(0)
+    dataset = opened()
+    assert 0 < len(read) < 750
+    sent = pickle.dumps(dataset)
+    assert len(sent) < 1500 * 150
+    assert [int(row["id"]) for row in pickle.loads(sent)[2990:]] == list(range(2990, 3000))

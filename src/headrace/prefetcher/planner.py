@@ -12,6 +12,7 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.reader import Columns, Reader
 from headrace.order import Ints
@@ -28,6 +29,7 @@ _SMALLEST_GAP_BYTES = 1 << 15
 # Another epoch deals a node other runs, and may never come.
 _SHARE_OF_NEXT_EPOCH = 1 / 32
 _LOOKS_AT_A_WINDOW, _DRAWS_TO_FIND_A_RUN = 16, 8
+_LANES_COUNTED, _POSITIONS_COUNTED, _SHARE_OF_AN_OWN_LANE = 256, 1 << 13, 1 / 4
 _NO_POSITIONS = np.zeros(0, np.int64)
 
 
@@ -49,6 +51,7 @@ class Planner:
         self._recent = RecentSamples(work)
         self._into_next_epoch = _samples_of_next_epoch(work)
         self._look, self._period = _looks(work)
+        self._taken_from_lanes = np.zeros(_LANES_COUNTED)
 
     def advance(self, samples: int, lead: int) -> None:
         """So many more samples have been read, or are being read. Plan for `lead` more."""
@@ -107,17 +110,31 @@ class Planner:
         return self._ranges_at(positions)
 
     def _ranges_at(self, positions: Ints) -> dict[int, Ints]:
+        is_stray = self._strays(positions)
         positions = self._stream.plain_positions(self._epoch, positions)
         sources, passes, indices = self._stream.plain.draws(self._epoch, positions).reshape(3, -1)
         places = sources.argsort(kind="stable")
         parts = np.split(places, np.flatnonzero(np.diff(sources[places])) + 1)
         by_source = {sources.item(part[0]): part for part in parts}
         wanted = (each for each in by_source.items() if each[0] in self._work.targets)
-        return {number: self._ranges(number, passes[part], indices[part]) for number, part in wanted}
+        return {number: self._ranges(number, passes[part], indices[part], is_stray[part]) for number, part in wanted}
 
-    def _ranges(self, number: int, passes: Ints, indices: Ints) -> Ints:
+    def _strays(self, positions: Ints) -> NDArray[np.bool_]:
+        """A bucket's step has more of some lanes than of others, so a node gets a few samples of its neighbours'."""
+        order, lanes = self._work.order, positions % _LANES_COUNTED
+        if order.is_regular or order.topology.nodes == 1 or not self._stream.is_shuffled(self._epoch):
+            return np.zeros(len(positions), bool)
+        taken = self._taken_from_lanes
+        taken *= min(1, _POSITIONS_COUNTED / (taken.sum() + 1))
+        taken += np.bincount(lanes, minlength=_LANES_COUNTED)
+        usual = taken.sum() * min(order.topology.nodes / _LANES_COUNTED, 1)
+        is_stray: NDArray[np.bool_] = taken[lanes] < usual * _SHARE_OF_AN_OWN_LANE
+        return is_stray
+
+    def _ranges(self, number: int, passes: Ints, indices: Ints, is_stray: NDArray[np.bool_]) -> Ints:
         target = self._work.targets[number]
         starts, stops = (indices, indices + 1) if number in self._work.rare else self._runs(number, passes, indices)
+        starts, stops = np.where(is_stray, indices, starts), np.where(is_stray, indices + 1, stops)
         first, last = (target.view.ids(self._stream.rows(number, passes, each)) for each in (starts, stops - 1))
         self._recent.note(number, first)
         gap = _SMALLEST_GAP_BYTES / max(target.sample_bytes, 1)

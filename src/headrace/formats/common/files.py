@@ -1,23 +1,31 @@
 """A dataset's files, and their content in the forms that `RangeReader` takes."""
 
 import io
+import json
 import os
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
+
+import xxhash
 
 from headrace.formats.common.faults import damaged
 from headrace.storage.blobs import Blob
 from headrace.storage.cache.cache import Cache
 from headrace.storage.store import FileInfo, MissingFileError, Store
 from headrace.storage.stores.local import explained
+from headrace.system.paged import Paged
 from headrace.system.progress import progress_bar
 from headrace.system.threads import in_parallel
 
 T = TypeVar("T")
 
 _FRAME_BYTES = 1 << 16
+_FILES_IN_A_GROUP = 256
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,25 @@ class File:
     def derive(self, what: str, produce: Callable[[], bytes]) -> bytes:
         """Something that is worked out from the file once per node, and kept in the cache."""
         return self.cache.get(self.key(what), produce)
+
+
+class Files(Sequence[File]):
+    """A list of files that takes little of a worker's memory."""
+
+    def __init__(self, files: Iterable[File]) -> None:
+        homes: dict[tuple[Store, Cache], int] = {}
+        self._entries = Paged((homes.setdefault((file.store, file.cache), len(homes)), file.info) for file in files)
+        self._homes = list(homes)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        home, info = self._entries[index]
+        store, cache = self._homes[home]
+        return File(store, cache, info)
 
 
 class Stored(Blob):
@@ -172,8 +199,7 @@ class Window(io.RawIOBase):
 
 def survey(items: Sequence[Any], look: Callable[[Any], T], what: str) -> list[T]:
     """`look` at many files at a time, showing progress if that takes a while."""
-    # The ranks of a node start at different files, so that they share the work instead of waiting for each other.
-    first = os.getpid() * 7919 % max(len(items), 1)
+    first = _first_of(items)
     with progress_bar(f"headrace: {what}", len(items), "file") as bar:
 
         def look_and_count(item: Any) -> T:
@@ -183,3 +209,31 @@ def survey(items: Sequence[Any], look: Callable[[Any], T], what: str) -> list[T]
 
         found = in_parallel(look_and_count, [*items[first:], *items[:first]])
     return found[len(items) - first :] + found[: len(items) - first]
+
+
+def survey_once(files: Sequence[File], name: str, look: Callable[[File], Any], what: str) -> list[Any]:
+    """As `survey`, for what JSON can hold. It is cached for groups of files, so many are quick to open again."""
+
+    def look_and_count(file: File) -> Any:
+        found = look(file)
+        bar.update()
+        return found
+
+    def look_at_all(group: Sequence[File]) -> bytes:
+        return json.dumps(in_parallel(look_and_count, group)).encode()
+
+    # Names decide where groups end, so a new file changes only its own.
+    ends = [n for n, file in enumerate(files) if n and not zlib.crc32(ascii(file.name).encode()) % _FILES_IN_A_GROUP]
+    groups = [files[start:stop] for start, stop in pairwise([0, *ends, len(files)]) if start < stop]
+    found, first = dict[int, list[Any]](), _first_of(groups)
+    with progress_bar(f"headrace: {what}", len(files), "file") as bar:
+        for number in (*range(first, len(groups)), *range(first)):
+            group = groups[number]
+            key = xxhash.xxh3_128_hexdigest(ascii([file.key(name) for file in group]).encode())
+            found[number] = json.loads(group[0].cache.get(f"group {key}", partial(look_at_all, group)))
+    return [each for number in range(len(groups)) for each in found[number]]
+
+
+def _first_of(items: Sequence[Any]) -> int:
+    """The ranks of a node start at different places, so that they share the work instead of waiting for each other."""
+    return os.getpid() * 7919 % max(len(items), 1)

@@ -7,6 +7,7 @@ So those are read from the footer itself, which is in Thrift's compact encoding.
 import io
 import json
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError
 from headrace.formats.common.faults import MAX_INDEX_BYTES, checked_count, damaged, parsing
-from headrace.formats.common.files import File
+from headrace.formats.common.files import File, survey_once
 from headrace.formats.parquet.arrow import require_pyarrow, schema_text, through_pyarrow
 from headrace.formats.parquet.types import leaves
 
@@ -45,30 +46,27 @@ class Summary(NamedTuple):
     digest: str
 
 
-def summarize(file: File) -> Summary:
-    def summary() -> bytes:
-        tail = file.read(max(file.size - _TAIL_BYTES, 0))
-        footer = _footer(file, tail)
-        with through_pyarrow(file.url) as arrow:
-            source = open_parquet(arrow, io.BytesIO(MAGIC + footer))
-            schema, notes = source.schema_arrow, source.schema_arrow.metadata or {}
-            groups = [source.metadata.row_group(number) for number in range(source.num_row_groups)]
-            rows, sizes = (
-                [checked_count(getattr(each, n)) for each in groups] for n in ("num_rows", "total_byte_size")
-            )
-            maskable = [needs for field in schema for _, needs in leaves(field.type)]
-            # Thrift is slow in Python, so a large footer is left until it is known which columns are wanted.
-            doubt = (
-                any(maskable)
-                and rows
-                and (len(footer) > _TAIL_BYTES or _chunks(file, footer)["nulls"][:, maskable].any())
-            )
-            kept = schema.with_metadata({key: notes[key] for key in notes if key == b"huggingface"})
-        found = rows, sizes, schema_text(kept), _index(notes, sum(rows)), bool(doubt), xxhash.xxh3_64_hexdigest(tail)
-        return json.dumps(found).encode()
+def summarize_all(files: Sequence[File]) -> list[Summary]:
+    found = survey_once(files, "parquet summary", summarize, "reading Parquet footers")
+    return [Summary(rows, sizes, sys.intern(schema), *rest) for rows, sizes, schema, *rest in found]
 
-    found = Summary(*json.loads(file.derive("parquet summary", summary)))
-    return found._replace(schema=sys.intern(found.schema))
+
+def summarize(file: File) -> Summary:
+    tail = file.read(max(file.size - _TAIL_BYTES, 0))
+    footer = _footer(file, tail)
+    with through_pyarrow(file.url) as arrow:
+        source = open_parquet(arrow, io.BytesIO(MAGIC + footer))
+        schema, notes = source.schema_arrow, source.schema_arrow.metadata or {}
+        groups = [source.metadata.row_group(number) for number in range(source.num_row_groups)]
+        rows, sizes = ([checked_count(getattr(each, n)) for each in groups] for n in ("num_rows", "total_byte_size"))
+        maskable = [needs for field in schema for _, needs in leaves(field.type)]
+        # Thrift is slow in Python, so a large footer is left until it is known which columns are wanted.
+        doubt = (
+            any(maskable) and rows and (len(footer) > _TAIL_BYTES or _chunks(file, footer)["nulls"][:, maskable].any())
+        )
+        kept = schema.with_metadata({key: notes[key] for key in notes if key == b"huggingface"})
+    digest = xxhash.xxh3_64_hexdigest(tail)
+    return Summary(rows, sizes, schema_text(kept), _index(notes, sum(rows)), bool(doubt), digest)
 
 
 def open_parquet(arrow: Any, source: Any, **options: Any) -> Any:

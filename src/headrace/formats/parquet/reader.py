@@ -20,6 +20,7 @@ from headrace.formats.tokens.blocks import Blocks, Documents, Streams
 from headrace.order import Ints
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
+from headrace.system.paged import Paged
 
 
 class ParquetReader(ForeignReader):
@@ -32,7 +33,7 @@ class ParquetReader(ForeignReader):
             Segment(sum(each.rows), sum(each.unpacked_bytes), f"{file.name} {file.size}", contents=each.digest)
             for file, each in zip(files, summaries, strict=True)
         ]
-        super().__init__(url, segments, (rows for each in summaries for rows in each.rows))
+        super().__init__(url, Paged(segments), (rows for each in summaries for rows in each.rows))
         self.fields = {field.name: [str(field.type)] for text in table.schemas for field in parse_schema(text)}
         self.masks, self.classes = table.masks, table.classes
         self.unit_edges, self.wants_hints = distinct(self._edges), True

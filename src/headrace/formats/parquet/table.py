@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common.faults import BadFileError, damaged
-from headrace.formats.common.files import File, Window, survey
+from headrace.formats.common.files import File, Files, Window, survey
 from headrace.formats.parquet.arrow import parse_schema, require_pyarrow, schema_text, through_pyarrow
-from headrace.formats.parquet.footer import Summary, column_chunks, open_parquet, parsed_footer, summarize
+from headrace.formats.parquet.footer import Summary, column_chunks, open_parquet, parsed_footer, summarize_all
 from headrace.formats.parquet.forms import StructForm
 from headrace.formats.parquet.types import (
     ITEMS,
@@ -28,13 +28,14 @@ from headrace.formats.parquet.types import (
     row_form,
 )
 from headrace.formats.reader import Columns, class_names_in
+from headrace.system.paged import Paged
 from headrace.system.progress import progress_bar
 
 MAX_ROW_VALUES = 25_000_000
 
 _BATCH_BYTES, _MOST_BATCH_ROWS = 1 << 20, 4096
 _LARGEST_REQUEST_BYTES, _BUFFER_BYTES = 1 << 27, 1 << 23
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_PARTITION, _NULL_PARTITION = re.compile(r"(?<![^/=])([^/=]+)=([^/]*)/"), "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -120,13 +121,13 @@ class FilePlan:
 class Table:
     def __init__(self, url: str, files: Sequence[File]) -> None:
         arrow = require_pyarrow(url)
-        self.url, self.files = url, files
-        summaries = survey(files, summarize, "reading Parquet footers")
+        self.url, self.files = url, Files(files)
+        summaries = summarize_all(files)
         partitions, partition_types = _partitions(files)
         owns = {each.schema: parse_schema(each.schema) for each in summaries}
         types = _common_types(arrow, list(owns.values()))
         schemas: dict[tuple[Any, ...], str] = {}
-        self.plans: list[FilePlan] = []
+        plans = []
         for file, summary, folders in zip(files, summaries, partitions, strict=True):
             own = owns[summary.schema]
             folders = {name: value for name, value in folders.items() if name not in own.names}
@@ -138,7 +139,8 @@ class Table:
                 fields |= {name: types.get(name, arrow.int64()) for name in summary.range_index if name not in fields}
                 fields |= {name: arrow.type_for_alias(partition_types[name]) for name in folders}
                 schemas[key] = schema_text(arrow.schema(fields, own.metadata))
-            self.plans.append(FilePlan(summary, schemas[key], folders))
+            plans.append(FilePlan(summary, schemas[key], folders))
+        self.plans = Paged(plans)
         self.schemas = list(dict.fromkeys(schemas.values()))
         """Files may have other columns than each other."""
         self._promoted = {text for text, own in owns.items() if any(types.get(f.name, f.type) != f.type for f in own)}
@@ -250,7 +252,7 @@ def _common_types(arrow: Any, schemas: Sequence[Any]) -> dict[str, Any]:
 
 def _partitions(files: Sequence[File]) -> tuple[list[dict[str, Any]], dict[str, str]]:
     """The values of each file's folders, such as `year=2024`, and the type of each of those columns."""
-    folders = [re.findall(r"([^/=]+)=([^/]*)/", file.name) for file in files]
+    folders = [_PARTITION.findall(file.name) for file in files]
     texts = [
         {unquote(key): None if text == _NULL_PARTITION else unquote(text) for key, text in each} for each in folders
     ]

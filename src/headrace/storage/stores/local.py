@@ -32,10 +32,12 @@ class LocalStore(Store):
 
     def stat(self, name: str) -> FileInfo | None:
         try:
-            with explained("read", self.root / name):
-                found = os.stat(self.root / name)
-        except MissingFileError:
+            found = os.stat(os.path.join(self.url, name))  # A `Path` would take longer than the call.
+        except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError:
+            with explained("read", self.root / name):
+                raise
         if not stat.S_ISREG(found.st_mode):
             return None
         return FileInfo(name, found.st_size, self._version(found))
