@@ -22,6 +22,7 @@ VISION = ("torch==2.14.1", "torchvision==0.29.1", "albumentations>=2.0,<2.1")
 PEERS = (LITDATA[0], "zstd", "iceoryx2", "msgpack", "datasets==5.2.0", "webdataset==1.0.2", "zephon==0.2.0")
 TRANSFORMERS = ("transformers==5.27.1",)
 LITGPT = ("litgpt==0.5.13",)
+AZURITE = "azurite@3.35.0"
 OLDEST_PYTHON = "3.10"
 TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "psutil>=5.9")
 # Importing torch_xla, or making any Trainer beside it, would otherwise ask a cloud's metadata server.
@@ -115,6 +116,17 @@ def tests(session):
 def minio(session):
     """The S3 tests against a real MinIO."""
     run_tests(session, "-m", "s3", "--numprocesses=2", HEADRACE_TEST_MINIO=minio_program(session))
+
+
+@nox.session(python=False)
+def azure(session):
+    """The tests of buckets against Azurite, Microsoft's emulator of Blob Storage. It needs Node 20."""
+    folder = ENVIRONMENTS / "azurite"
+    program = folder / "node_modules" / ".bin" / "azurite-blob"
+    if not program.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        session.run("npm", "install", "--silent", "--prefix", str(folder), AZURITE)
+    run_tests(session, "-m", "azure", "--numprocesses=2", HEADRACE_TEST_AZURITE=str(program))
 
 
 @nox.session(python=False)

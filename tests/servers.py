@@ -1,9 +1,10 @@
 """Servers on loopback, as fixtures.
 
-`s3_folder`, `gcs_folder` and `http_folder` each give an empty `Folder`, and `bucket_folder` and `remote_folder` each
-kind in turn. `behind_proxy(folder)` gives the same folder as seen through a `FaultyProxy`, and that proxy.
+`s3_folder`, `gcs_folder`, `azure_folder` and `http_folder` each give an empty `Folder`, and `bucket_folder` and
+`remote_folder` each kind in turn. `behind_proxy(folder)` gives the same folder through a `FaultyProxy`, and that proxy.
 """
 
+import base64
 import math
 import os
 import secrets
@@ -27,6 +28,9 @@ from tests.storage.web import FaultyProxy, WebServer, serve_file
 BUCKET = "bucket"
 S3_LOGIN = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing-secret", "region_name": "us-east-1"}
 
+AZURE_ACCOUNT, AZURE_KEY = "testing", base64.b64encode(b"testing-secret").decode()
+S3, AZURE = pytest.param("s3", marks=pytest.mark.s3), pytest.param("azure", marks=pytest.mark.azure)
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -41,6 +45,9 @@ class Folder:
 
     @property
     def storage_options(self):
+        if self.scheme == "az":
+            login = f"AccountName={AZURE_ACCOUNT};AccountKey={AZURE_KEY}"
+            return {"connection_string": f"{login};BlobEndpoint={self.endpoint}/{AZURE_ACCOUNT}"}
         if self.scheme == "gs":
             return {"anonymous": True, "client_options": {"api_endpoint": self.endpoint}}
         return {"endpoint_url": self.endpoint, **S3_LOGIN} if self.scheme == "s3" else {}
@@ -126,6 +133,27 @@ def gcs_endpoint():
         yield endpoint
 
 
+@pytest.fixture(scope="session")
+def azure_endpoint():
+    from azure.storage.blob import ContainerClient
+
+    if not (program := os.environ.get("HEADRACE_TEST_AZURITE")):
+        pytest.skip("This needs Azurite: run `nox -s azure`.")
+    flags = "--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"
+    with running(
+        lambda port: [program, "--blobHost", "127.0.0.1", "--blobPort", str(port), *flags],
+        AZURITE_ACCOUNTS=f"{AZURE_ACCOUNT}:{AZURE_KEY}",
+    ) as endpoint:
+        login = Folder("az", endpoint, "").storage_options["connection_string"]
+        ContainerClient.from_connection_string(login, BUCKET).create_container()
+        yield endpoint
+
+
+@pytest.fixture
+def azure_folder(azure_endpoint):
+    return Folder("az", azure_endpoint, secrets.token_hex(6))
+
+
 @pytest.fixture
 def s3_folder(s3_endpoint):
     return Folder("s3", s3_endpoint, secrets.token_hex(6))
@@ -143,12 +171,12 @@ def http_folder(tmp_path_factory):
         yield Folder("http", server.url, "data", root)
 
 
-@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.s3), "gcs"])
+@pytest.fixture(params=[S3, "gcs", AZURE])
 def bucket_folder(request):
     return request.getfixturevalue(f"{request.param}_folder")
 
 
-@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.s3), "gcs", "http"])
+@pytest.fixture(params=[S3, "gcs", AZURE, "http"])
 def remote_folder(request):
     return request.getfixturevalue(f"{request.param}_folder")
 

@@ -64,6 +64,24 @@ SCRIPT = """
 
     threading.Thread(target=lose_node, daemon=True).start()
     headrace.map(write, range(100), "files", executor="ray")
+
+    # As Ray's autoscaler does, this adds a node once an actor is waiting for one.
+    def autoscale():
+        states = lambda: [each["State"] for each in ray._private.state.actors().values()]
+        while not (os.path.exists("busy") and "PENDING_CREATION" in states()):
+            time.sleep(0.1)
+        cluster.add_node(num_cpus=1)
+
+    def until_two_nodes(number):
+        first_time(f"{here}/busy")
+        first_time(f"{here}/grown-{ray.get_runtime_context().get_node_id()}")
+        while len([name for name in os.listdir(here) if name.startswith("grown-")]) < 2:
+            time.sleep(0.05)
+        return number
+
+    headrace.prepare.running.ray._SECONDS_BETWEEN_GROWTHS = 0.5
+    threading.Thread(target=autoscale, daemon=True).start()
+    headrace.optimize(until_two_nodes, range(20), "grown", executor="ray")
     with open("errors.json", "w") as file:
         json.dump(errors, file)
     ray.shutdown()
@@ -92,6 +110,7 @@ def test_a_cluster_of_two_nodes(tmp_path):
             process.kill()
     assert process.returncode == 0, stderr
     assert read_all(tmp_path / "two nodes") == [sample for number in range(300) for sample in (number, -number)]
+    assert read_all(tmp_path / "grown") == list(range(20))
     assert strays(tmp_path / "two nodes") == []
     assert (len(list(tmp_path.glob("node-*"))), (tmp_path / "died").exists()) == (2, True)
     assert contents(tmp_path / "files") == {str(number): str(number).encode() for number in range(100)}

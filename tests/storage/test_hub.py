@@ -4,30 +4,41 @@ import hashlib
 import io
 import json
 import logging
+import math
+import os
 import pickle
 import re
+import time
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from huggingface_hub import constants
 
-from headrace import HeadraceError, StreamingDataLoader, StreamingDataset, TokensLoader
+from headrace import HeadraceError, StreamingDataLoader, StreamingDataModule, StreamingDataset, TokensLoader
 from headrace.cli import main
 from headrace.storage.locations import open_store
 from tests.storage.web import WebServer, serve_file
+from tests.topology.ranks import join_group, on_ranks
+from tests.training import Recorder, quiet_trainer
 
 REPOSITORY = "hf://datasets/mill/weirs"
 TOKEN = "hf_secretsecret"
 
 
 class Hub:
-    """One private repository. As on the real Hub, listings come in pages, and files from another host."""
+    """One private repository, as huggingface_hub's `file_download.py` and the Hub's page on rate limits describe it.
+
+    Listings come in pages. Large files come from another host, except that a client which asks for Xet's file info
+    gets that and no redirect. Text files come from the Hub's own host.
+    """
 
     def __init__(self, blobs):
         self.blobs, self.commits, self.refs = blobs, {}, {}
         self.requests, self.downloads, self.busy, self.signature = [], [], 0, "first"
+        self.limited_until = 0
 
     def push(self, files, ref="main"):
         commit = hashlib.sha1(repr((len(self.commits), files)).encode()).hexdigest()
@@ -47,6 +58,11 @@ class Hub:
         if self.busy:
             self.busy -= 1
             return handler.answer(503)
+        if (left := self.limited_until - time.monotonic()) > 0:
+            return handler.answer(429, headers={"RateLimit": f'"api";r=0;t={math.ceil(left)}'})
+        if address.path.startswith("/api/resolve-cache/"):
+            handler.path = address.path.removeprefix("/api/resolve-cache")
+            return serve_file(self.blobs, handler)
         parts = re.fullmatch(r"(?:/api)?/datasets/mill/weirs/([\w-]+)/([^/]+)/?(.*)", address.path)
         if not parts or handler.headers.get("Authorization") != f"Bearer {TOKEN}":
             return handler.answer(401, headers={"X-Error-Code": "RepoNotFound"})
@@ -64,6 +80,10 @@ class Hub:
             return handler.answer(200, json.dumps([files[each] for each in paths if each in files]).encode())
         if action == "resolve" and path in files:
             headers = {"X-Repo-Commit": commit, "X-Linked-Size": files[path]["size"], "X-Linked-Etag": "x"}
+            if path.endswith(".jsonl"):
+                return handler.answer(307, headers={"Location": f"/api/resolve-cache/{files[path]['oid']}"})
+            if "xet-fileinfo" in handler.headers.get("Accept", ""):
+                return handler.answer(200, b"{}", headers)
             location = f"{self.cdn}/{files[path]['oid']}?Signature={self.signature}"
             return handler.answer(302, headers=headers | {"Location": location})
         prefix, query = f"{path}/".lstrip("/"), parse_qs(address.query)
@@ -99,6 +119,8 @@ def hub(tmp_path_factory, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False, raising=False)
+        monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(hub.blobs / "token"))
         files = {f"data/é {n}.parquet": parquet(range(8 * n, 8 * n + 8)) for n in range(3)}
         hub.first = hub.push(files | {"README.md": b"", ".gitattributes": b""})
@@ -171,6 +193,58 @@ def test_an_address_is_asked_for_once_and_again_when_it_has_expired(hub):
     assert store.read("é 0.parquet", 1, 3) == b"AR"
 
 
+def test_an_epoch_asks_the_hub_a_few_times_for_each_file_however_many_ranges_it_reads(hub):
+    hub.push({f"many/{n:02}.parquet": parquet(range(80 * n, 80 * n + 80)) for n in range(12)})
+    dataset = StreamingDataset(f"{REPOSITORY}/many/{{00..11}}.parquet", columns=["id"])
+    ids = [n for batch in StreamingDataLoader(dataset, 16, shuffle=True) for n in batch["id"].tolist()]
+    assert sorted(ids) == list(range(960))
+    assert len(hub.downloads) > 240
+    assert sum("/resolve/" in path for path in hub.requests) == 12
+    assert sum(path.startswith("/api/") for path in hub.requests) == 1 + 6  # The commit, and pages of two files.
+
+
+def test_ranges_of_a_small_plain_file_come_from_one_download(hub):
+    hub.push({"a.jsonl": b"0123456789"})
+    store = open_store(REPOSITORY)
+    version = store.stat("a.jsonl").version
+    assert b"".join(store.read("a.jsonl", at, at + 1, version=version) for at in range(10)) == b"0123456789"
+    assert sum("resolve" in path for path in hub.requests) == 3
+
+
+@pytest.mark.parametrize("has_opened", [False, True])
+def test_a_rate_limit_is_waited_for_as_the_hub_says(hub, has_opened):
+    store = open_store(f"{REPOSITORY}/data")
+    assert not has_opened or store.stat("é 0.parquet")
+    hub.limited_until, before = time.monotonic() + 1, len(hub.requests)
+    assert store.read("é 0.parquet", 0, 4) == b"PAR1"
+    assert len(hub.requests) - before == 3 - has_opened
+
+
+@pytest.mark.parametrize("in_a_trainer", [False, True])
+@pytest.mark.parametrize("pushed", ["README.md", "data/é 0.parquet"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_ranks_that_found_other_files_on_a_branch_stop(hub, in_a_trainer, pushed):
+    def run():
+        dataset = datasets[int(os.environ["RANK"])]
+        try:
+            if in_a_trainer:
+                trainer = quiet_trainer(max_steps=1, devices=2, strategy="ddp")
+                return trainer.fit(Recorder(), StreamingDataModule(dataset, batch_size=2, num_workers=0))
+            join_group()
+            next(iter(StreamingDataLoader(dataset, 2)))
+        except HeadraceError as error:
+            return str(error)
+        finally:
+            torch.distributed.barrier()
+
+    datasets = [StreamingDataset(REPOSITORY, columns=["id"])]
+    hub.push({pushed: parquet(range(7, -1, -1))})
+    datasets.append(StreamingDataset(REPOSITORY, columns=["id"]))
+    errors = [each for each in on_ranks(2, run) if each]
+    assert bool(errors) == (pushed != "README.md")
+    assert all("was pushed to while the job started" in each for each in errors)
+
+
 def test_a_busy_hub_is_waited_for(hub):
     hub.busy = 2
     assert len(StreamingDataset(REPOSITORY)) == 24
@@ -195,9 +269,8 @@ def test_the_hub_is_read_only(hub):
         open_store(REPOSITORY).write("x", b"")
 
 
-def test_json_lines_are_optimized_straight_from_the_hub(hub, tmp_path):
+def test_json_lines_are_read_and_optimized_straight_from_the_hub(hub, tmp_path):
     hub.push({f"raw/{n}.jsonl": b'{"id": %d}\n' % n for n in range(3)})
-    with pytest.raises(HeadraceError, match=f"headrace optimize {REPOSITORY}/raw OUTPUT"):
-        StreamingDataset(f"{REPOSITORY}/raw")
+    assert ids_in(f"{REPOSITORY}/raw") == [0, 1, 2]
     assert main(["optimize", f"{REPOSITORY}/raw", str(tmp_path / "out"), "--num-workers", "0"]) == 0
     assert ids_in(tmp_path / "out") == [0, 1, 2]

@@ -11,9 +11,10 @@ from headrace.storage.locations import open_store
 from headrace.storage.store import MissingFileError
 from headrace.storage.stores import mounts, s3
 from headrace.system.threads import in_parallel
+from tests.servers import AZURE, S3
 
 DATA = random.Random(0).randbytes(100_000) + b"\r\n"
-WRITABLE = ["local", "mount", pytest.param("s3", marks=pytest.mark.s3), "gcs"]
+WRITABLE = ["local", "mount", S3, "gcs", AZURE]
 
 
 def open_kind(request, tmp_path):
@@ -163,6 +164,8 @@ def test_a_web_server_is_read_only(http_folder):
         ("s3://bucket/data", {"secret": "hunter2"}, "has no 'secret'.*aws_secret_access_key"),
         ("s3://bucket/data", "hunter2", "must be a dict"),
         ("s3://bucket/data", {"endpoint_url": "127.0.0.1:9000"}, "must start with http"),
+        ("az://container/data", None, "needs a storage account"),
+        ("az://container/data?sv=1&sig=hunter2", None, "can't be signed"),
         ("gs://bucket/data", {"retry_seconds": "long"}, "number of seconds"),
         ("gs://bucket/data", {"anonymous": "no"}, "True or False"),
         ("http://127.0.0.1/data", {"headers": "hunter2"}, "dict of strings"),
@@ -176,7 +179,9 @@ def test_a_bad_location_or_option_is_refused_before_any_request(location, option
 
 def test_network_mounts_are_told_from_local_disks(tmp_path, monkeypatch):
     kinds = {"my\\040bucket": "fuse.gcsfuse", "home": "nfs4", "home/scratch": "xfs", "box": "fuse.fuse-overlayfs"}
-    table = "/dev/root / ext4 rw 0 0\n" + "".join(f"x {tmp_path}/{at} {kind} rw 0 0\n" for at, kind in kinds.items())
+    kinds |= {"cray": "dvs", "guest": "virtiofs", "wsl": "9p"}
+    table = "1 0 8:1 / / rw - ext4 /dev/root rw\n"
+    table += "".join(f"2 1 0:9 / {tmp_path}/{at} rw shared:1 - {kind} x rw\n" for at, kind in kinds.items())
     (tmp_path / "mounts").write_text(table)
     (tmp_path / "link").symlink_to(tmp_path / "home")
     monkeypatch.setattr(mounts, "_MOUNT_TABLE", tmp_path / "mounts")
@@ -186,6 +191,7 @@ def test_network_mounts_are_told_from_local_disks(tmp_path, monkeypatch):
 
     names = ["my bucket", "home", "link", "home/scratch", "homework", "box"]
     assert [name for name in names if is_slow(tmp_path / name / "data")] == ["my bucket", "home", "link"]
+    assert all(is_slow(tmp_path / name) for name in ("cray", "guest", "wsl"))
     assert is_slow("/gcs/bucket/data")
     assert is_slow(f"local:{tmp_path}")
     assert is_slow(tmp_path, slow_mount=True)

@@ -86,6 +86,10 @@ def serve_file(root, handler):
         return handler.answer(206, file.read(stop - start), headers | {"Content-Range": content_range})
 
 
+def error_page(status, code, words=""):
+    return status, f"<Error><Code>{code}</Code><Message>{words}</Message></Error>".encode()
+
+
 @dataclass
 class Request:
     method: str
@@ -100,6 +104,7 @@ class FaultyProxy(WebServer):
 
     Set `choose` to a function from a `Request` to None or a fault: an HTTP status such as "503", "expired", "reset",
     "cut", "stall", "trickle", "corrupt", or "lost", where the request takes effect but its answer never comes.
+    A fault may also be a whole answer, as a status and a body.
     Set `hold_until` to a function, and answers wait until it returns true.
     """
 
@@ -110,6 +115,7 @@ class FaultyProxy(WebServer):
         self.hold_until = lambda: True
         self.requests = []
         self.delay = 0
+        self.headers_of_files = {}
         self.in_flight = 0
 
     def __exit__(self, *_):
@@ -146,12 +152,16 @@ class FaultyProxy(WebServer):
 
     def _answer(self, handler, request, body):
         fault = request.fault or ""
+        if isinstance(fault, tuple):
+            return handler.answer(*fault)
         if fault == "reset":
             return handler.hang_up()
         if fault == "expired" or fault.isdigit():
             status, code = (400, "ExpiredToken") if fault == "expired" else (int(fault), _CODES.get(fault, "Fault"))
             # S3 quotes the request's credentials in some of its errors.
             said = f"{handler.headers.get('Authorization')} {handler.headers.get('X-Amz-Security-Token')}"
+            if "x-ms-version" in handler.headers and fault == "expired":
+                status, code = 401, "InvalidAuthenticationInfo"
             return handler.answer(status, f"<Error><Code>{code}</Code><Message>{said}</Message></Error>".encode())
         time.sleep(self.delay)
         wait_until(self.hold_until)
@@ -168,7 +178,8 @@ class FaultyProxy(WebServer):
             content[len(content) // 2] ^= 0x10
         if fault not in ("cut", "stall", "trickle"):
             request.answered_bytes = len(content)
-            return handler.answer(answer.status, content, answer.getheaders())
+            added = self.headers_of_files if _holds_a_file(request, answer) else {}
+            return handler.answer(answer.status, content, [*answer.getheaders(), *added.items()])
         handler.answer(answer.status, content, answer.getheaders(), sent=len(content) // 2)
         for at in range(len(content) // 2, len(content) if fault == "trickle" else 0):
             handler.wfile.write(content[at : at + 1])
@@ -180,4 +191,4 @@ class FaultyProxy(WebServer):
 
 
 def _holds_a_file(request, answer):
-    return answer.status in (200, 206) and ("?" not in request.path or "alt=media" in request.path)
+    return answer.status in (200, 206) and ("?" not in request.path or re.search("alt=media|X-Amz-Sig", request.path))

@@ -29,13 +29,6 @@ def _is_own(registration: tuple[Any, ...]) -> bool:
     return str(getattr(registration[1], "__module__", "")).startswith("botocore.")
 
 
-def connections_of(client: Any) -> Any | None:
-    """What sends a client's prepared requests."""
-    with suppress(AttributeError):
-        return client._endpoint.http_session
-    return None
-
-
 def tls_context_of(client: Any) -> Any | None:
     with suppress(AttributeError, KeyError):
         return client._endpoint.http_session._manager.connection_pool_kw["ssl_context"]

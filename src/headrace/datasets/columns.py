@@ -64,7 +64,7 @@ def column_of(source: Source, key: Key) -> Array:
     if view.description and (whole := tables.found(reader.cache, name)):
         return whole.values[view.all_ids()]
     name += f"{view.description} {[each.max_block for each in view.splits]}" if view.description else ""
-    return tables.derived(reader.cache, name, scan.values).values
+    return tables.derived(reader.cache, name, partial(reader.scans.array, name, scan.values)).values
 
 
 def values_for(source: Source, argument: str, given: Any, convert: Callable[[Array], Array] | None = None) -> Array:
@@ -178,7 +178,7 @@ class _Scan:
         if "://" in reader.url and not self._is_direct and len(rows) * rows.stored_bytes > _BYTES_WORTH_ADVICE:
             log.info(
                 f"This column needs all {len(rows) * rows.stored_bytes / 1e9:,.0f} GB of {reader.url}, on each node. "
-                'To read them only once, write it with optimize(fn, dataset, "side"), and use dataset.join("side").'
+                'To read them only once, give scan_dir=, or write it with optimize(fn, dataset, "side") and join that.'
             )
         step = _OFFSETS_IN_A_READ if self._is_direct else self._step * (_READS_IN_A_SPAN if reader.wants_hints else 1)
         edges = rows.unit_edges

@@ -117,7 +117,7 @@ def in_blocks(source: StoredSource, **options: Any) -> StoredSource:
 def blocks_in_place(reader: Reader, block_size: int, columns: Columns, *, boundaries: bool) -> Reader:
     """The format's own way, which needs no table of lengths."""
     blocks = reader.as_blocks(block_size, columns, boundaries=boundaries)
-    blocks.cache, blocks.pin = reader.cache, reader.pin
+    blocks.cache, blocks.pin, blocks.scans = reader.cache, reader.pin, reader.scans
     blocks.version = reader.version and f"{reader.version} {block_size} {columns} {boundaries}"
     return blocks
 

@@ -24,7 +24,9 @@ def options_for(location: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the main dataset. Its secrets go only to a store of the same kind, or to the same web server."""
     ours, theirs = (urlsplit(os.fspath(each)) for each in (given["input_dir"], location))
     is_same = ours.scheme == theirs.scheme and (ours.netloc == theirs.netloc or not ours.scheme.startswith("http"))
-    return {name: given.get(name) for name in ("cache_dir", "max_cache_size", *["storage_options"] * is_same)}
+    return {
+        name: given.get(name) for name in ("cache_dir", "max_cache_size", *["scan_dir", "storage_options"] * is_same)
+    }
 
 
 def tables_of(source: StoredSource, arrays: Any) -> dict[str, Table]:

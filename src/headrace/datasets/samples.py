@@ -356,6 +356,8 @@ def _name(source: Source, index: int) -> str:
 def _replacement(source: Source, index: int, error: Exception, key: int, attempt: int, replaced: list[str]) -> int:
     """The sample to take the place of one that has failed. It raises if there is to be none."""
     failure = f"Sample {_name(source, index)} could not be decoded or transformed"
+    if not isinstance(error, HeadraceError) and (origin := source.origin(index)) and origin not in str(error):
+        failure += f" (it is {origin})"
     if not source.replaces_failures:
         advice = ' Mend it, or pass on_error="replace".' if isinstance(source, StoredSource) else ""
         raise blamed(error, failure, advice) from error

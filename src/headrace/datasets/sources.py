@@ -130,6 +130,14 @@ class Source(ABC):
         """Where the fingerprint has only names and sizes: a hash of some of the bytes too."""
         return ""
 
+    def origin(self, index: int) -> str | None:
+        """For a message: the user's own file or line that a sample is."""
+        return None
+
+    def changes_since(self, contents: str) -> str | None:
+        """For a message: which files differ from when `contents` gave this."""
+        return None
+
     @abstractmethod
     def stored_indices(self, indices: Ints) -> Ints:
         """The numbers that name these samples for good, whatever view they are seen through."""
@@ -287,6 +295,12 @@ class StoredSource(Source):
 
     def contents(self, segments: int | None = None) -> str:
         return self.reader.contents(segments)
+
+    def origin(self, index: int) -> str | None:
+        return self.reader.origin(self.view.ids(self.rows_of(np.array([index]))).item())
+
+    def changes_since(self, contents: str) -> str | None:
+        return self.reader.changes_since(contents)
 
     def class_names(self) -> dict[str, list[Any]]:
         names = self.reader.class_names() if self.subclass is None else {}

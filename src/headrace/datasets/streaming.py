@@ -54,13 +54,14 @@ class StreamingDataset(Viewable):
         topology: The ranks to shard over, if not those that are detected. `Topology()` turns sharding off.
         cache_dir: Where downloaded and decompressed data is kept.
         max_cache_size: A limit for that cache, such as "100GB".
+        scan_dir: A shared folder or URL that keeps scans, such as those of JSON Lines, for other nodes and runs.
         storage_options: Settings for the store, such as `{"endpoint_url": ...}`.
 
     A subclass's own `__getitem__` and `__len__` count the whole dataset, also under a view, as under torch's `Subset`.
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
-    _headrace_fixed = ("input_dir", "item_loader", "subsample", "on_error", "cache_dir", "max_cache_size")
+    _headrace_fixed = ("input_dir", "item_loader", "subsample", "on_error", "cache_dir", "max_cache_size", "scan_dir")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -87,6 +88,7 @@ class StreamingDataset(Viewable):
         topology: Topology | None = None,
         cache_dir: Location | None = None,
         max_cache_size: int | str | None = None,
+        scan_dir: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(locals())
@@ -103,6 +105,7 @@ class StreamingDataset(Viewable):
             allow_pickle=allow_pickle,
             cache_dir=None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir)),
             max_cache_size=None if max_cache_size is None else byte_size("max_cache_size", max_cache_size),
+            scan_dir=None if scan_dir is None else os.fspath(scan_dir),
             storage_options=storage_options,
         )
         reader = open_reader(input_dir, options)
@@ -231,8 +234,8 @@ class StreamingDataset(Viewable):
         state = super()._headrace_to_store()
         if state is not None:
             arguments = state[0]["arguments"]
-            cache_dir = arguments["cache_dir"] and os.fspath(arguments["cache_dir"])
-            arguments.update(input_dir=self._headrace_location, cache_dir=cache_dir, allow_pickle=None)
+            folders = {name: os.fspath(arguments[name]) for name in ("cache_dir", "scan_dir") if arguments.get(name)}
+            arguments.update(folders, input_dir=self._headrace_location, allow_pickle=None)
             state[0]["views"] = self._headrace_stored_views()
         return state
 
@@ -273,7 +276,10 @@ def _checked_columns(columns: Sequence[str] | None, reader: Reader) -> Columns:
         return None
     if not isinstance(columns, list | tuple) or not columns or not all(isinstance(each, str) for each in columns):
         raise HeadraceError(f"columns must be a list of the names of fields, but is {brief(columns)}.")
-    if reader.fields is not None and (unknown := list(filter(reader.lacks, columns))):
-        known = ", ".join(map(brief, list(reader.fields)[:_MAX_LISTED_COLUMNS])) or "none, as its samples are not dicts"
+    if unknown := list(filter(reader.lacks, columns)):
+        known = (
+            ", ".join(map(brief, list(reader.fields or ())[:_MAX_LISTED_COLUMNS]))
+            or "none, as its samples are not dicts"
+        )
         raise HeadraceError(f"{reader.url} has no column {brief(unknown[0])}. Its columns are: {known}.")
     return tuple(dict.fromkeys(columns))

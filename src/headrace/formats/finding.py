@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from headrace.errors import HeadraceError, brief, log
 from headrace.formats.common.images import PICTURE_SUFFIXES
@@ -42,7 +43,7 @@ _HIDDEN_MARKS = (".hoodie/hoodie.properties", ".zarray", ".zgroup")
 _SPLITS = "(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?|eval(?:uation)?)"
 _SPLIT = re.compile(rf"(?<![^-._ =/0-9])(?:{_SPLITS})(?![^-._ /0-9])", re.IGNORECASE)
 _SPLIT_FOLDER = re.compile(rf"^(?:{_SPLITS})(?=/)", re.IGNORECASE)
-# Listing a million images only to refuse them would take minutes.
+# A million loose files are listed once on a node, so the first of them must tell what they are.
 _FILES_TO_JUDGE_BY = 20_000
 
 INDEXED_KINDS = ("parquet", "webdataset", "tokens")
@@ -60,15 +61,20 @@ class Listing:
     """In the order of their names."""
     pattern: str | None = None
     """What chose them, or a single file's name. None for a whole folder."""
+    rest: Iterator[FileInfo] | None = None
+    """The further files, if the first show that each is a sample."""
 
     @staticmethod
     def of(store: Store, pattern: str | None = None, *, in_place: bool = True) -> "Listing":
         """A pattern that matches no data file takes what is in the folders that it matches."""
         found = files_in(store, pattern or "**/*", with_sizes=in_place)
-        files = list(_until_sure(found) if in_place else found)
-        if pattern and re.search(r"[*?\[]", pattern) and not any(kind_of(file.name) for file in files):
+        files = list(_until_sure(found, names_a_type(pattern)) if in_place else found)
+        more = [*islice(found, 1)]
+        rest = chain(more, found) if more else None
+        has_data = any(kind_of(file.name) for file in files) or rest or (files and names_a_type(pattern))
+        if pattern and re.search(r"[*?\[]", pattern) and not has_data:
             files += files_in(store, f"{pattern.rstrip('/')}/**/*", with_sizes=in_place)
-        return Listing(store, sorted(set(files), key=lambda file: file.name), pattern)
+        return Listing(store, sorted(set(files), key=lambda file: file.name), pattern, rest)
 
     @property
     def url(self) -> str:
@@ -125,15 +131,26 @@ class Listing:
                 raise HeadraceError(f"{self.url} is {what.format(self.url)}.")
 
 
-def _until_sure(files: Iterator[FileInfo]) -> Iterator[FileInfo]:
-    """All the files, or the first thousands if those are nothing but images."""
+def names_a_type(pattern: str | None) -> bool:
+    """As `*.wav` and `*.{jpg,png}` do."""
+    return re.search(r"[*?\[{].*\.[\w{},.\[\]]+$", pattern or "") is not None
+
+
+def is_data(name: str) -> bool:
+    return not _NOT_DATA.search(name.lower())
+
+
+def _until_sure(files: Iterator[FileInfo], is_one_type: bool) -> Iterator[FileInfo]:
+    """All the files, or the first thousands if each of those is a sample."""
     kinds: Counter[str | None] = Counter()
     for count, file in enumerate(files, 1):
         yield file
         if count < _FILES_TO_JUDGE_BY:
             kinds[kind_of(file.name)] += 1
-        elif kinds["images"] > _FILES_TO_JUDGE_BY // 4 and kinds.keys().isdisjoint(INDEXED_KINDS):
-            return
+        elif count == _FILES_TO_JUDGE_BY:
+            are_samples = kinds["images"] > count // 4 or (is_one_type and not kinds["jsonl"])
+            if are_samples and kinds.keys().isdisjoint(INDEXED_KINDS):
+                return
 
 
 def _pattern_for(word: re.Match[str]) -> str:

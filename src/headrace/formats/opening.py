@@ -7,6 +7,7 @@ import xxhash
 
 from headrace.errors import HeadraceError
 from headrace.formats.finding import Listing, kind_of
+from headrace.formats.loose import LooseReader
 from headrace.formats.native.index import INDEX_NAME, JOB_NAME, is_chunk_name, read_index
 from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Pin, Reader, ReadOptions
@@ -20,7 +21,7 @@ from headrace.storage.store import FileInfo, Store
 def open_reader(location: Location, options: ReadOptions) -> Reader:
     """`location` is a folder, a file, the prefix of a Megatron pair, a glob, or a list of shards in braces."""
     reader = _open(location, options)
-    reader.cache = open_cache(options.cache_dir, options.max_cache_size)
+    reader.cache, reader.scans = open_cache(options.cache_dir, options.max_cache_size), options.scans()
     return reader
 
 
@@ -31,6 +32,8 @@ def _open(location: Location, options: ReadOptions) -> Reader:
     if pattern := place.as_pattern(options.storage_options):
         if pattern[1] == "**" and pattern[0].stat(JSON_INDEX):
             return _open_folder(place, options, pattern[0])
+        if listed := Folder.of(pattern[0], options, place.dtype).open_as_listed(pattern[1]):
+            return _pinned(listed, pattern[0])
         if not (listing := Listing.of(*pattern)).files:
             raise HeadraceError(f"No file matches {listing.url}. Check the path and the pattern.")
         return _open_files(place, options, listing)
@@ -52,6 +55,8 @@ def _open_folder(place: Place, options: ReadOptions, store: Store) -> Reader:
     # A web server can't be asked what a folder holds, so the prefix is tried first.
     if above and store.url.startswith("http") and (pair := _open_file(place, options, above[0], f"{above[1]}.idx")):
         return pair
+    if reader := Folder.of(store, options, place.dtype).open_as_listed(None):
+        return _pinned(reader, store)
     listing = Listing.of(store)
     if any(is_chunk_name(file.name) or file.name == JOB_NAME for file in listing.files):
         raise HeadraceError(
@@ -77,6 +82,8 @@ def _open_file(place: Place, options: ReadOptions, folder: str, name: str) -> Re
 
 def _open_files(place: Place, options: ReadOptions, listing: Listing) -> Reader:
     reader = Folder.of(listing.store, options, place.dtype).open_files(listing)
+    if isinstance(reader, LooseReader):
+        return _pinned(reader, listing.store)
     return _pinned(_versioned(reader, listing.files), listing.store, listing.files)
 
 
@@ -89,6 +96,7 @@ def _versioned(reader: Reader, files: Sequence[FileInfo]) -> Reader:
 def _pinned(reader: Reader, store: Store, files: Sequence[FileInfo] | None = None) -> Reader:
     """On the Hub, a file's version is a hash of its content."""
     if commit := getattr(store, "commit", None):
+        files = reader.files if isinstance(reader, LooseReader) else files
         data = sorted((each.name, each.version) for each in files or files_in(store) if each.name[-3:] != ".md")
         reader.pin = Pin(commit, xxhash.xxh3_64_hexdigest(ascii(data).encode()))
     return reader

@@ -14,6 +14,8 @@ from headrace.errors import HeadraceError
 from headrace.order import Ints
 from headrace.storage.cache.cache import Cache
 from headrace.storage.hints import NO_HINTS, ReadHints
+from headrace.storage.locations import open_store
+from headrace.storage.scans import Scans
 
 Columns = tuple[str, ...] | None
 """The fields of dict samples to decode, or None for whole samples."""
@@ -26,7 +28,11 @@ class ReadOptions:
     """Whether files of several splits may be opened together, to be looked at and not trained on."""
     cache_dir: str | None = None
     max_cache_size: int | None = None
+    scan_dir: str | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def scans(self) -> Scans:
+        return Scans(None if self.scan_dir is None else open_store(self.scan_dir, self.storage_options))
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,8 @@ class Reader(ABC):
     """Set by `open_reader` for data on the Hub. A resume must be refused if it has a conflict with the saved pin."""
     cache: Cache | None = None
     """Set by `open_reader`. How much room it has decides how much is fetched at once."""
+    scans = Scans()
+    """Set by `open_reader`."""
     wants_hints: bool = False
     """Whether `expect` is worth calling: the data must be downloaded or decompressed before it can be read."""
     version: str | None = None
@@ -144,6 +152,21 @@ class Reader(ABC):
     def class_names(self) -> dict[str, list[Any]]:
         """For each field that is known to number classes: their names."""
         return {}
+
+    def folder_classes(self) -> Sequence[str]:
+        """The classes that it found by itself in the names of folders. Those can be numbered anew."""
+        return ()
+
+    def number_classes(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Number its `folder_classes` by their places among these."""
+
+    def origin(self, stored_id: int) -> str | None:
+        """For a message: the user's own file or line that a sample is."""
+        return None
+
+    def changes_since(self, contents: str) -> str | None:
+        """For a message: which files differ from when `contents` gave this."""
+        return None
 
     def prepare(self, columns: Columns) -> None:  # noqa: B027
         """Work out now what reading these columns needs, so that no worker has to."""

@@ -3,17 +3,21 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common.base import ForeignReader
 from headrace.formats.common.faults import MAX_INDEX_BYTES, damaged, parsing
+from headrace.formats.common.file_list import FileList, KeptListing
 from headrace.formats.common.files import File, survey
-from headrace.formats.finding import INDEXED_KINDS, Listing, kind_of
+from headrace.formats.finding import INDEXED_KINDS, Listing, is_data, kind_of, names_a_type
+from headrace.formats.jsonl import JsonLinesReader
 from headrace.formats.litdata.reader import open_litdata
+from headrace.formats.loose import LooseReader
 from headrace.formats.mds.reader import MdsReader
 from headrace.formats.native.index import INDEX_NAME
 from headrace.formats.parquet.reader import ParquetReader
@@ -23,6 +27,7 @@ from headrace.formats.tokens.megatron import MegatronReader
 from headrace.formats.webdataset.reader import WebDatasetReader
 from headrace.storage.cache.cache import Cache, open_cache
 from headrace.storage.listing import matcher
+from headrace.storage.scans import Scans
 from headrace.storage.store import FileInfo, Store
 
 JSON_INDEX = "index.json"
@@ -38,11 +43,19 @@ class Folder:
     cache: Cache
     options: ReadOptions
     dtype: str | None
+    scans: Scans
 
     @staticmethod
     def of(store: Store, options: ReadOptions, dtype: str | None) -> "Folder":
         cache = open_cache(options.cache_dir, options.max_cache_size)
-        return Folder(store=store, cache=cache, options=replace(options, storage_options=None), dtype=dtype)
+        plain = replace(options, storage_options=None)
+        return Folder(store=store, cache=cache, options=plain, dtype=dtype, scans=options.scans())
+
+    def open_as_listed(self, pattern: str | None) -> ForeignReader | None:
+        """Loose files whose listing this node has already."""
+        kept = KeptListing(self.store, pattern, self.cache)
+        files, url = None if self.dtype else kept.find(), Listing(self.store, [], pattern).url
+        return LooseReader(url, self.store, files, kept, self.cache) if files else None
 
     def open_index(self, info: FileInfo) -> ForeignReader | None:
         """None if this index.json is of some other tool."""
@@ -56,16 +69,40 @@ class Folder:
     def open_files(self, listing: Listing) -> ForeignReader:
         if (reader := self._open_subfolders(listing)) is not None:
             return reader
+        if self.dtype == "files":
+            return self._open_loose(listing, "files")
         by_kind = listing.by_kind()
         _refuse_without_index(listing.url, (file.name for file in listing.files))
-        kind = _only_kind(listing.url, {kind: files for kind, files in by_kind.items() if kind})
+        if (kind := _only_kind(listing, by_kind)) in ("images", "files"):
+            return self._open_loose(listing, kind)
         if not self.options.any_splits:
             listing.refuse_splits(file.name for file in by_kind[kind])
-        if kind == "parquet":
+        if kind in ("parquet", "jsonl"):
             listing.note_left_out(by_kind[kind])
         reader = self._open(listing.url, kind, by_kind[kind])
         reader.files_in_0_1 = partial(self._open_as_0_1, listing.url, kind, listing.pattern or "**")
         return reader
+
+    def _open_loose(self, listing: Listing, kind: str) -> ForeignReader:
+        def chosen() -> Iterator[FileInfo]:
+            for file in chain(listing.files, listing.rest or ()):
+                its_kind = None if takes_all else kind_of(file.name)
+                if takes_all or (its_kind == kind if kind == "images" else is_data(file.name)):
+                    yield file
+                elif its_kind in ("parquet", "webdataset"):
+                    raise _several_formats(listing.url, [file.name, listing.files[0].name])
+
+        takes_all, kept = names_a_type(listing.pattern), KeptListing(self.store, listing.pattern, self.cache)
+        if not self.options.any_splits:
+            listing.refuse_splits((file.name for file in listing.files), "images")
+        if kind == "images":
+            listing.note_left_out([file for file in listing.files if kind_of(file.name) == kind])
+        # Only a long listing is worth keeping, and `#files` must not decide what the location means without it.
+        is_kept = listing.rest and self.dtype is None
+        files = kept.get(chosen, self.scans) if is_kept else FileList.of(chosen(), self.cache, self.scans)
+        if not files:
+            raise HeadraceError(f"{listing.url} holds no data. Check the path and the pattern.")
+        return LooseReader(listing.url, self.store, files, kept, self.cache)
 
     def _open(self, url: str, kind: str, found: Sequence[FileInfo]) -> ForeignReader:
         files = [
@@ -76,6 +113,8 @@ class Folder:
                 raise HeadraceError(f"{file.url} is a Git LFS pointer, not the data. Run `git lfs pull` there.")
         if kind == "parquet":
             return ParquetReader(url, files)
+        if kind == "jsonl":
+            return JsonLinesReader(url, files, self.scans)
         if kind == "webdataset":
             return WebDatasetReader(url, files, allow_pickle=self.options.allow_pickle)
         return self._open_tokens(url, files)
@@ -147,29 +186,44 @@ def _refuse_without_index(url: str, names: Iterable[str]) -> None:
         )
 
 
-def _only_kind(url: str, by_kind: dict[str, list[FileInfo]]) -> str:
-    sizes = {kind: sum(file.size for file in files) for kind, files in by_kind.items()}
-    kinds = [kind for kind in by_kind if kind in INDEXED_KINDS]
+def _only_kind(listing: Listing, by_kind: dict[str | None, list[FileInfo]]) -> str:
+    """With "files", each file is a sample."""
+    url, known = listing.url, {kind: files for kind, files in by_kind.items() if kind}
+    sizes = {kind: sum(file.size for file in files) for kind, files in known.items()}
+    kinds = [kind for kind in known if kind in INDEXED_KINDS]
     # A tokenizer or an array of statistics beside far more data is not the dataset.
     if "tokens" in kinds and sizes["tokens"] * _MINOR_SHARE < max(sizes.values()):
         kinds.remove("tokens")
     if len(kinds) > 1:
-        examples = " and ".join(brief(by_kind[kind][0].name) for kind in kinds)
-        raise HeadraceError(
-            f"{url} has files of several formats: {examples}. Choose one kind with a glob, as in /*.tar."
-        )
+        raise _several_formats(url, [known[kind][0].name for kind in kinds])
     if kinds:
         return kinds[0]
-    if by_kind:
-        what = "images" if "images" in by_kind else "lines of text"
+    if names_a_type(listing.pattern):
+        return "jsonl" if list(by_kind) == ["jsonl"] else "files"
+    count, others = sum(map(len, known.values())), [file for file in by_kind.get(None, ()) if is_data(file.name)]
+    # Folders of pictures often come with a table or a note, or a caption for each.
+    if listing.rest or 2 * len(known.get("images", ())) >= max(count, len(others), 1):
+        return "images"
+    if "jsonl" in known and len(known["jsonl"]) >= len(others) and known.keys().isdisjoint(("csv", "images")):
+        return "jsonl"
+    if len(known) + bool(others) > 1:
+        raise _several_formats(url, [files[0].name for files in (*known.values(), others) if files])
+    if known.keys() & {"csv", "text"}:
         raise HeadraceError(
-            f"{url} holds {what}, which have no index and so can't be shuffled or resumed in place. "
-            f"Write a dataset from them, and open that:\n\n    headrace optimize {_quoted(url)} OUTPUT"
+            f"{url} holds rows or lines of text, which can't be read in place. Write a dataset from them, and open "
+            f"that. Or, if each file is one sample, end the location in #files.\n\n"
+            f"    headrace optimize {_quoted(url)} OUTPUT"
         )
     raise HeadraceError(
-        f"{url} is not a dataset in a known format. headrace looked for its own {INDEX_NAME}, an {JSON_INDEX} "
-        "of LitData or MDS, and .parquet, .tar, .bin, .idx and .npy files. Write one with optimize()."
+        f"{url} is not a dataset in a known format. headrace looked for its own {INDEX_NAME}, an {JSON_INDEX} of "
+        "LitData or MDS, pictures, and .parquet, .jsonl, .tar, .bin, .idx and .npy files. If each file is one sample, "
+        "name their type, as in /**/*.wav. Or write a dataset with optimize()."
     )
+
+
+def _several_formats(url: str, names: list[str]) -> HeadraceError:
+    examples = " and ".join(map(brief, names))
+    return HeadraceError(f"{url} has files of several formats: {examples}. Choose one kind with a glob, as in /*.tar.")
 
 
 def _folders_above(name: str) -> list[str]:

@@ -65,7 +65,15 @@ class Scan:
         except Exception as error:
             if stop - start > 1:
                 return [sample for number in range(start, stop) for sample in self._read(number, number + 1, finish)]
-            raise UndecodableSampleError(self.reader.url, start, brief(error)) from error
+            raise UndecodableSampleError(self.reader.url, start, _cause(self.reader, start, error)) from error
+
+
+def _cause(reader: Reader, number: int, error: Exception) -> str:
+    """An error that names the file or the line is ours, and so is fit to be shown whole."""
+    origin = reader.origin(number)
+    if origin and origin in str(error):
+        return str(error).rstrip(".")
+    return brief(error) + (f" (it is {origin})" if origin else "")
 
 
 class UndecodableSampleError(DamagedFileError):

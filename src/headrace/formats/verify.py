@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from headrace.errors import HeadraceError
+import numpy as np
+
+from headrace.errors import HeadraceError, brief
 from headrace.formats.common.base import ForeignReader, edges_of
 from headrace.formats.common.faults import damaged
 from headrace.formats.common.images import is_image
 from headrace.formats.finding import INDEXED_KINDS, Listing
+from headrace.formats.loose import LooseReader
 from headrace.formats.native.chunk import Chunk
 from headrace.formats.native.index import INDEX_NAME
 from headrace.formats.native.reader import NativeReader
@@ -28,6 +31,13 @@ from headrace.system.progress import progress_bar
 from headrace.system.threads import in_parallel
 
 _BYTES_AT_ONCE = 8_000_000
+_FORMAT_NAMES = {
+    "Native": "headrace",
+    "Mds": "MDS",
+    "Flat": "flat arrays",
+    "Loose": "loose files",
+    "JsonLines": "JSON Lines",
+}
 _BLAMES_A_FILE = re.compile(r" is (damaged|truncated|a Git LFS pointer)\b|can no longer be read")
 
 
@@ -66,6 +76,9 @@ def check_dataset(location: str, options: ReadOptions, found: Findings) -> None:
     if isinstance(reader, NativeReader):
         _check_chunks(reader, found)
         return
+    if isinstance(reader, LooseReader):
+        _check_loose(reader, found)
+        return
     found.files = len(reader.segments)
     with progress_bar("verify", sum(segment.nbytes for segment in reader.segments), "B") as bar:
         _decode_all(reader, found, bar.update)
@@ -97,6 +110,24 @@ def _check_chunks(reader: NativeReader, found: Findings) -> None:
         in_parallel(check, range(len(table)))
 
 
+def _check_loose(reader: LooseReader, found: Findings) -> None:
+    found.format, found.files, scan = format_of(reader), len(reader), Scan(reader)
+
+    def check(number: int) -> None:
+        with found.blaming((file := reader.files[number]).name):
+            try:
+                deque(scan.batches((number, number + 1), _load_images), 0)
+            except UndecodableSampleError as error:
+                raise damaged(f"{brief(file.name)} in {reader.url}", f"it can't be decoded: {error.args[2]}") from error
+        bar.update(file.size)
+
+    with progress_bar("verify", reader.segments[0].nbytes, "B") as bar:
+        for start, stop in scan.spans():
+            if reader.wants_hints:
+                reader.expect(np.array([start]), np.array([stop]))
+            in_parallel(check, range(start, stop))
+
+
 def _decode_all(opened: Reader, found: Findings, advance: Callable[[int], Any]) -> None:
     """Other tools' formats have one segment for each file."""
     found.format, scan = format_of(opened), Scan(opened.whole() if isinstance(opened, ForeignReader) else opened)
@@ -123,7 +154,7 @@ def _load_images(value: Any) -> None:
 
 def format_of(reader: Reader) -> str:
     name = type(reader).__name__.removesuffix("Reader")
-    return {"Native": "headrace", "Mds": "MDS", "Flat": "flat arrays"}.get(name, name)
+    return _FORMAT_NAMES.get(name, name)
 
 
 def _file_name(format_name: str, segment: Segment) -> str:
@@ -143,7 +174,7 @@ def _check_one_by_one(location: str, options: ReadOptions, found: Findings) -> N
         return
     if any(name.endswith((JSON_INDEX, INDEX_NAME)) for name in names):
         return
-    files = [file for kind in INDEXED_KINDS for file in by_kind.get(kind, ())]
+    files = [file for kind in (*INDEXED_KINDS, "jsonl") for file in by_kind.get(kind, ())]
     files = [file for file in files if not (file.name.endswith(".idx") and f"{file.name[:-4]}.bin" in names)]
     folder, found.files = Folder.of(listing.store, options, place.dtype), len(files)
     with progress_bar("verify", sum(file.size for file in files), "B") as bar:

@@ -31,7 +31,7 @@ from headrace.datasets.weights import weight_plan
 from headrace.errors import HeadraceError, brief
 from headrace.lightning.adoption import check_trainer_options
 from headrace.lightning.callback import ExactResumeBase
-from headrace.lightning.classes import check_same_classes
+from headrace.lightning.classes import check_same_classes, number_together, readers_with_folders
 from headrace.lightning.redaction import as_hyperparameters, redact_saved_config
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.loader import StreamingDataLoader
@@ -105,6 +105,7 @@ class DataModuleBase(StoredByArguments):
         skip_steps: `{at_step: n}` leaves out the samples of n steps on reaching that step.
         cache_dir: Where downloaded and decompressed data is kept.
         max_cache_size: A limit for that cache, such as "100GB".
+        scan_dir: A shared folder or URL that keeps scans, such as those of JSON Lines, for other nodes and runs.
         storage_options: Settings for the store, such as `{"endpoint_url": ...}`.
     """
 
@@ -146,6 +147,7 @@ class DataModuleBase(StoredByArguments):
         skip_steps: dict[int | str, int] | None = None,
         cache_dir: str | None = None,
         max_cache_size: int | str | None = None,
+        scan_dir: str | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         arguments = {name: each for name, each in locals().items() if name not in ("self", "__class__")}
@@ -172,6 +174,7 @@ class DataModuleBase(StoredByArguments):
             "columns": columns,
             "cache_dir": cache_dir,
             "max_cache_size": max_cache_size,
+            "scan_dir": scan_dir,
             "storage_options": storage_options,
         }
         self._opened: dict[str, list[Any]] = {}
@@ -224,6 +227,7 @@ class DataModuleBase(StoredByArguments):
     def train_dataloader(self) -> StreamingDataLoader:
         """A new loader, at the start of the data. A Trainer moves it on from its checkpoint."""
         datasets = self._datasets("train")
+        self._number_classes(datasets)
         check_same_classes(datasets)
         dataset, given = datasets[0], self._splits["train"]
         if len(datasets) > 1 or self._weights is not None or _is_named(given):
@@ -367,6 +371,12 @@ class DataModuleBase(StoredByArguments):
             return train_test_split(dataset, [1 - held_out, held_out], max_block=self._max_block)
         return split_map_style(dataset, held_out)
 
+    def _number_classes(self, wanted: Sequence[Any]) -> None:
+        """Classes that come from folders are numbered over all splits, so that each has one label in all of them."""
+        if readers_with_folders(wanted):
+            given = [name for name in ("train", "val", "test") if self._splits[name] is not None]
+            number_together([each for name in given for each in self._datasets(name)], wanted)
+
     def _check_classes(self, name: str) -> None:
         """Training data that can't be reached, as on a machine that only evaluates, is no obstacle."""
         evaluated, trained = self._datasets(name), []
@@ -380,6 +390,7 @@ class DataModuleBase(StoredByArguments):
         return StreamingDataset(data, **self._opening) if isinstance(data, str | os.PathLike) else data
 
     def _evaluation_loaders(self, name: str) -> StreamingDataLoader | list[StreamingDataLoader]:
+        self._number_classes(self._datasets(name))
         if name != "predict":
             self._check_classes(name)
         options = self._evaluation_sizes(keeps_order=name == "predict") | {

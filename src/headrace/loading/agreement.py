@@ -7,12 +7,13 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
 from headrace.compat import torch_distributed, xla
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, brief
 from headrace.loading.session import Session
 from headrace.loading.transfer import as_global
 from headrace.topology import Topology
@@ -22,8 +23,10 @@ if TYPE_CHECKING:
 
     from headrace.compat.lightning import Trainer
 
+_MOVED_BRANCH = "The repository was pushed to while the job started. Start it again, or add @COMMIT to its name."
 _ADVICE = {
     "seed": "Give every rank the same seed=: each already gets its own samples and augmentations.",
+    "Hub commit": _MOVED_BRANCH,
     "data": "Check that the path leads to the same dataset on every node, and is shuffled and mixed alike.",
     "batch size": "Give every rank the same batch size and drop_last.",
 }
@@ -45,7 +48,8 @@ def check_ranks_agree(host: Trainer | Fabric, session: Session) -> None:
     """All ranks call this, and all raise or none. A user who states the topology may mean them to differ."""
     if session.plan.preferences.topology is not None or not _has_other_ranks(host):
         return
-    facts = (session.plan.preferences.seed, session.mix, (session.schedule.global_batch, len(session)))
+    mix = replace(session.mix, sources=[replace(each, pin=None) for each in session.mix.sources])
+    facts = (session.plan.preferences.seed, _hub_files(session), mix, (session.schedule.global_batch, len(session)))
     everyone = gather(host, [zlib.crc32(ascii(fact).encode()) >> 8 for fact in facts])
     for (what, advice), column in zip(_ADVICE.items(), zip(*everyone, strict=True), strict=True):
         odd = [rank for rank, digest in enumerate(column) if digest != column[0]]
@@ -63,18 +67,31 @@ def check_same_pass(session: Session) -> None:
     """
     if session.plan.preferences.topology is not None or not torch_distributed.is_initialized():
         return
+    if files := _hub_files(session):
+        places = [each.label for each in session.plan.catalog.sources]
+        if _differing(places, zlib.crc32(ascii(files).encode()) % _MOST_RANKS) is not None:
+            raise HeadraceError(f"This rank has other files of {brief(places)} than another. {_MOVED_BRANCH}")
     run = (session.mix.sources, session.mix.stage, session.plan.seed, session.batching, session.resumed_at)
-    key, epoch = f"headrace/pass/{zlib.crc32(ascii(run).encode())}", session.position.epoch % _MOST_RANKS
-    _passes[key] += 1
-    # The store's compare_set would be simpler, but crashes torch 2.1.
-    total = torch_distributed.default_store().add(f"{key}/{_passes[key]}", epoch * _MOST_RANKS + 1)
-    epochs, ranks = divmod(total, _MOST_RANKS)
-    if epochs != ranks * epoch:
-        other = round((epochs - epoch) / (ranks - 1))
+    if (other := _differing(run, epoch := session.position.epoch % _MOST_RANKS)) is not None:
         raise HeadraceError(
             f"This rank is in epoch {epoch} of the data, and another in epoch {other}. Each iter() is a new epoch, so "
             "all ranks must iterate alike. To look at a batch on one rank alone, use loader.batch_at(0)."
         )
+
+
+def _differing(topic: object, own: int) -> int | None:
+    """The mean of the numbers that other ranks have given on this topic, if those are not all ours."""
+    key = f"headrace/pass/{zlib.crc32(ascii(topic).encode())}"
+    _passes[key] += 1
+    # The store's compare_set would be simpler, but crashes torch 2.1.
+    total = torch_distributed.default_store().add(f"{key}/{_passes[key]}", own * _MOST_RANKS + 1)
+    numbers, ranks = divmod(total, _MOST_RANKS)
+    return None if numbers == ranks * own else round((numbers - own) / (ranks - 1))
+
+
+def _hub_files(session: Session) -> list[str]:
+    """Each rank has resolved a branch for itself. Commits that differ only in the README are as good as one."""
+    return [each.pin.contents for each in session.mix.sources if each.pin]
 
 
 def gather(host: Trainer | Fabric, numbers: Sequence[int]) -> list[list[int]]:

@@ -100,7 +100,9 @@ def difference(source: Source, entry: SavedSource) -> str | None:
             return None
         if isinstance(source, IndexedSource):
             return "it has the same length, but is of another class or holds other rows"
-        return "its files have the same names and sizes, but other contents"
+        return source.changes_since(entry.contents) or "its files have the same names and sizes, but other contents"
+    if changes := source.changes_since(entry.contents):
+        return changes
     size = entry.track.stretches[-1].size
     return "its samples differ" if size == source.count else f"it had {size:,} samples, and now {source.count:,} others"
 

@@ -54,6 +54,8 @@ def notes_on(source: Scan) -> dict[str, Any]:
     """What a dataset says about the meaning of its samples, in the keys of a native index's metadata."""
     if isinstance(source.reader, ParquetReader):
         return source.reader.table.notes(source.columns)
+    if source.reader.folder_classes() and "label" in (source.columns or ["label"]):
+        return {"classes": source.reader.classes}
     metadata = source.reader.index.metadata if isinstance(source.reader, NativeReader) else {}
     return {key: metadata[key] for key in _NOTES if key in metadata}
 

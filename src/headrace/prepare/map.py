@@ -41,7 +41,7 @@ def map(
         fn: Writes files into the `Path` that it is given. If it has a `device` parameter, that gets its worker's
             device, such as "cuda:1" or "cpu". An `nn.Module` is moved there.
         inputs: A list, a generator or a dataset. A `StreamingDataLoader` gives batches that hold each sample once.
-        output_dir: A folder. For an `s3://` or `gs://` location, `fn` gets a scratch folder that is then uploaded.
+        output_dir: A folder. For a location in a bucket, `fn` gets a scratch folder that is then uploaded.
         num_workers: By default one for each core, or for each GPU if `fn` uses them.
         batch_size: Give `fn` lists of this many inputs.
         mode: If an unfinished job has another `fn` or other inputs, "resume" keeps its finished work, and

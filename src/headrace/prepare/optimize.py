@@ -76,7 +76,7 @@ def optimize(
     Args:
         fn: Takes one input. It returns a sample, or is a generator of any number of them. None is left out.
         inputs: A list, a generator or a dataset. Remote files from `list_files` reach `fn` as local paths.
-        output_dir: A folder, or an `s3://` or `gs://` location.
+        output_dir: A folder, or an `s3://`, `gs://` or `az://` location.
         chunk_bytes: The most that a chunk holds before compression.
         chunk_size: The most samples in a chunk, or tokens under `TokensLoader`.
         compression: "zstd" or "gzip", or either with a level, as in "zstd:9".

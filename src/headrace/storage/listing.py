@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -16,11 +17,14 @@ from headrace.storage.store import FileInfo, MissingFileError, Store
 from headrace.storage.stores.local import LocalStore, explained
 from headrace.system.threads import in_parallel
 
-_DTYPE = re.compile(r"#(u?int(?:8|16|32|64))$")
+_DTYPE = re.compile(r"#(u?int(?:8|16|32|64)|files)$")
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?\[]")
 _GLOB_PARTS = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]]*\]|.", re.DOTALL)
 _GLOB_MEANINGS = {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_ROOT = re.compile(
+    r"hf://[^/]*/[^/]*/[^/@]*(@refs/\w+/|@)?[^/]*/?|s3://arn:.*?accesspoint[/:][^/]*/?|(?!file:|local:)\w+://[^/]*/?"
+)
 _MAX_NAMES = 1_000_000
 
 
@@ -30,7 +34,7 @@ class Place:
     query: str
     """Of a web address. It may be a signature, so it goes into no message."""
     dtype: str | None
-    """Of bare tokens, from a `#uint32` at the end."""
+    """Of bare tokens, from a `#uint32` at the end. With `#files` it is "files", and each file is a sample."""
 
     @staticmethod
     def parse(text: str) -> "Place":
@@ -66,7 +70,7 @@ class Place:
     @property
     def _root_end(self) -> int:
         """The end of a bucket, host or repository."""
-        root = re.match(r"hf://[^/]*/[^/]*/[^/@]*(@refs/\w+/|@)?[^/]*/?|(?!file:|local:)\w+://[^/]*/?", self.path)
+        root = _ROOT.match(self.path)
         return root.end() if root else 0
 
     def _cut(self, start: int) -> tuple[str, str]:
@@ -89,13 +93,20 @@ def files_in(store: Store, pattern: str = "**/*", *, with_sizes: bool = True) ->
                 raise MissingFileError(f"{store.url_of(name)} does not exist. Check the list of shards.")
             yield found
         return
-    matches, hidden_too, recursive = matcher(pattern), "/." in f"/{pattern}", "/" in pattern or "**" in pattern
+    matches = matcher(pattern)
     if isinstance(store, LocalStore):
-        for name in filter(matches, _walk(store.root, recursive=recursive, hidden_too=hidden_too)):
+        for name in filter(matches, _walk(store.root, pattern)):
             # A broken link fails later, by its name.
             yield (store.stat(name) if with_sizes else None) or FileInfo(name, 0, "")
     else:
-        yield from (file for file in store.list(recursive=recursive) if matches(file.name))
+        yield from (file for file in store.list(recursive=_is_recursive(pattern)) if matches(file.name))
+
+
+def folder_times(root: Path, pattern: str) -> dict[str, float]:
+    """When each folder in which `files_in` looks last gained or lost a file."""
+    times: dict[str, float] = {}
+    deque(_walk(root, pattern, lambda folder: times.update({str(folder): folder.stat().st_mtime})), 0)
+    return times
 
 
 def matcher(pattern: str) -> Callable[[str], object]:
@@ -120,14 +131,20 @@ def _exists(store: Store, name: str, options: Mapping[str, Any] | None) -> bool:
     return bool(store.stat(name) or next(iter(open_store(store.url_of(name), options).list()), None))
 
 
-def _walk(root: Path, *, recursive: bool, hidden_too: bool) -> Iterator[str]:
+def _is_recursive(pattern: str) -> bool:
+    return "/" in pattern or "**" in pattern
+
+
+def _walk(root: Path, pattern: str, enter: Callable[[Path], object] = id) -> Iterator[str]:
     """Follows links, as subsets of a corpus are often made of them. What can't be read is an error, not a gap."""
     folders: list[tuple[str, tuple[str, ...]]] = [("", ())] if root.is_dir() else []
+    recursive, hidden_too = _is_recursive(pattern), "/." in f"/{pattern}"
     while folders:
         prefix, above = folders.pop()
         if (real := os.path.realpath(root / prefix)) in above:
             continue
         with explained("read", root / prefix), os.scandir(root / prefix) as entries:
+            enter(root / prefix)
             for entry in entries:
                 if not entry.is_dir():
                     if entry.is_file() or not os.path.exists(entry):

@@ -11,20 +11,23 @@ from headrace.errors import HeadraceError, brief
 from headrace.storage.options import as_options, refuse_unknown, switch
 from headrace.storage.store import Store
 from headrace.storage.stores.local import LocalStore
-from headrace.storage.stores.mounts import SlowMountStore, is_slow_mount
+from headrace.storage.stores.mounts import MountStore, SlowMountStore, is_slow_mount
 
 Location = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 
-# Imported on first use: the clients are slow to load, and Google's is an extra.
+# Imported on first use: the clients are slow to load, and two are extras.
 _REMOTE_STORES = {
     "s3": ("s3", "S3Store"),
     "gs": ("gcs", "GcsStore"),
+    "az": ("azure", "AzureStore"),
     "http": ("http", "HttpStore"),
     "https": ("http", "HttpStore"),
     "hf": ("hub", "HubStore"),
 }
+
+_PACKAGES = {"gs": "google-cloud-storage", "az": "azure-storage-blob azure-identity"}
 
 
 def open_store(location: Location, storage_options: Mapping[str, Any] | None = None) -> Store:
@@ -40,11 +43,13 @@ def open_store(location: Location, storage_options: Mapping[str, Any] | None = N
     text = re.sub(r"^(local:(//)?|file://)", "", text)
     if scheme := _SCHEME.match(text):
         return _open_remote(scheme[1].lower(), text[scheme.end() :], options)
-    if mangled := re.match(r"(s3|gs|https?|hf):/", text):
+    if mangled := re.match(r"(s3|gs|az|https?|hf):/", text):
         raise HeadraceError(f"A URL starts with {mangled[0]}/. Give it as a string: pathlib.Path drops one slash.")
     # Absolute, because workers and launchers may run in another directory.
     root = Path(os.path.expanduser(text)).absolute()
-    return SlowMountStore(root, options) if slow or (slow is None and is_slow_mount(root)) else LocalStore(root)
+    if slow or is_slow_mount(root):
+        return MountStore(root) if slow is False else SlowMountStore(root, options)
+    return LocalStore(root)
 
 
 def _open_remote(scheme: str, rest: str, options: dict[str, Any]) -> Store:
@@ -56,7 +61,7 @@ def _open_remote(scheme: str, rest: str, options: dict[str, Any]) -> Store:
     try:
         store: Store = getattr(import_module(f"headrace.storage.stores.{module}"), name)(f"{scheme}://{rest}", options)
     except ImportError as error:
-        if scheme != "gs":
+        if scheme not in _PACKAGES:
             raise
-        raise HeadraceError("gs:// locations need Google's client: pip install google-cloud-storage") from error
+        raise HeadraceError(f"{scheme}:// locations need their client: pip install {_PACKAGES[scheme]}") from error
     return store

@@ -10,14 +10,18 @@ Options = Mapping[str, Any]
 
 S3_SESSION = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "profile_name", "region_name")
 S3_CLIENT = ("endpoint_url", "verify", "config")
+S3_ANY_REQUEST = ("RequestPayer", "ExpectedBucketOwner")
+S3_OBJECT = ("SSECustomerAlgorithm", "SSECustomerKey")
+S3_UPLOAD = ("ServerSideEncryption", "SSEKMSKeyId", "SSEKMSEncryptionContext", "BucketKeyEnabled")
 GCS_CLIENT = ("project", "credentials", "client_options")
+GCS_OBJECT = ("encryption_key", "kms_key_name")
 
 # One call can name several kinds of store, so each passes over the options of the others.
 _KNOWN = (
     *("anonymous", "retry_seconds", "stall_seconds", "slow_mount", "headers", "token"),
-    *S3_SESSION,
-    *S3_CLIENT,
-    *GCS_CLIENT,
+    *(*S3_SESSION, *S3_CLIENT, *S3_ANY_REQUEST, *S3_OBJECT, *S3_UPLOAD),
+    *(*GCS_CLIENT, *GCS_OBJECT, "user_project"),
+    *("account_name", "account_url", "connection_string", "credential"),
 )
 
 

@@ -11,11 +11,15 @@ _OPTIONS = ("storage_options", "session_options")
 # A list of what may stay, so that an option that is added later is safe by default.
 _HARMLESS_OPTIONS = {
     *("anonymous", "retry_seconds", "stall_seconds", "slow_mount"),
-    *("endpoint_url", "profile_name", "region_name", "verify", "project"),
+    *("endpoint_url", "profile_name", "region_name", "verify", "project", "user_project", "kms_key_name"),
+    *("RequestPayer", "ExpectedBucketOwner", "ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled"),
+    *("SSECustomerAlgorithm", "account_name", "account_url"),
 }
-_LOCATIONS = ("input_dir", "train", "val", "test", "predict", "endpoint_url")
+_LOCATIONS = ("input_dir", "train", "val", "test", "predict", "endpoint_url", "account_url")
 _URL = re.compile(r"(https?://)(?:[^/?#]*@)?([^?#]*)(.*)", re.IGNORECASE | re.DOTALL)
 _SIGNED = re.compile(r"[?&][^=&]*(sig|token|key|secret|credential|auth|password)[^=&]*=", re.IGNORECASE)
+_PROSE = re.compile(r"""[('"]{0,2}((s3:|x-amz-)?[A-Za-z][A-Za-z.:'-]{0,29}(32)?|\d{1,4}|S3)[)'",.:;]{0,3}""")
+_MOST_CHARACTERS_SAID = 400
 
 
 def redacted(value: Any, name: Any = None, *, every_query: bool = False) -> Any:
@@ -46,3 +50,11 @@ def redacted(value: Any, name: Any = None, *, every_query: bool = False) -> Any:
         parts = [redacted(each, name, every_query=every_query) for each in value]
         return value if all(new is old for new, old in zip(parts, value, strict=True)) else type(value)(parts)
     return value
+
+
+def plain_words(said: str, options: Mapping[str, Any]) -> str:
+    """What a service said, without whatever is not prose: its errors may quote keys, tokens and signed addresses."""
+    secrets = [each for key, each in options.items() if key not in _HARMLESS_OPTIONS and isinstance(each, str) and each]
+    words = said[:_MOST_CHARACTERS_SAID].split()
+    kept = (word if _PROSE.fullmatch(word) and not any(each in word for each in secrets) else "..." for word in words)
+    return re.sub(r"\.{3}( \.{3})+", "...", " ".join(kept)).strip(". ")

@@ -19,6 +19,10 @@ class MissingFileError(HeadraceError):
     """The store answered, and has no such file."""
 
 
+class ReplacedFileError(HeadraceError):
+    """The file is no longer the version that was asked for."""
+
+
 class DamagedFileError(HeadraceError):
     """The bytes that came are not those that were written."""
 
@@ -36,6 +40,8 @@ class Store(ABC):
 
     url: str
     """Where the folder is, fit for a message: it holds no secret."""
+    account = ""
+    """A hash of what else decides which folder that is, such as an endpoint."""
 
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"
@@ -55,6 +61,10 @@ class Store(ABC):
         With `version`, from a `FileInfo`, it is an error if the file has been replaced since.
         """
 
+    def read_latest(self, name: str) -> bytes:
+        """A whole file that another machine may just have written."""
+        return self.read(name)
+
     def read_checked(self, name: str, start: int, stop: int | None, check: Callable[[bytes], T]) -> T:
         """What `check` makes of a range. If it raises `DamagedFileError` and a network may be to blame, read again."""
         for attempt in range(0 if self.fast_path(name) else _READS_OF_BAD_BYTES - 1):
@@ -65,7 +75,7 @@ class Store(ABC):
         return check(self.read(name, start, stop))
 
     def replaced(self, name: str) -> HeadraceError:
-        return HeadraceError(f"{self.url_of(name)} was replaced while it was being read. Open the dataset again.")
+        return ReplacedFileError(f"{self.url_of(name)} was replaced while it was being read. Open the dataset again.")
 
     @abstractmethod
     def stat(self, name: str) -> FileInfo | None: ...
@@ -81,6 +91,10 @@ class Store(ABC):
     @abstractmethod
     def swap(self, name: str, data: bytes, expected: str | None) -> bool:
         """Write a file only if its version is still `expected` (None: it is absent). Returns whether it was."""
+
+    def excludes_rivals(self, name: str, data: bytes) -> bool:
+        """Whether only one of several machines can win a `swap`. It may be tried on this file, which holds `data`."""
+        return True
 
     @abstractmethod
     def delete(self, name: str) -> None:

@@ -14,7 +14,7 @@ from headrace.errors import HeadraceError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder, a file or a quoted glob, or its URL")
-    add("output", metavar="OUTPUT", help="a folder, or an s3:// or gs:// location")
+    add("output", metavar="OUTPUT", help="a folder, or an s3://, gs:// or az:// location")
     add("--to", choices=("native", "parquet"), help="(default: native)")
     add("--columns", metavar="A,B", help="the fields to keep (default: all)")
     add("--allow-pickle", action="store_true", help="load pickled fields, which can run any code")

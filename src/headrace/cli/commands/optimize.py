@@ -27,7 +27,7 @@ _NEED_A_TOKENIZER = ("text_field", "end_token", "pack")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a quoted glob, or its URL")
-    parser.add_argument("output", metavar="OUTPUT", help="a folder, or an s3:// or gs:// location")
+    parser.add_argument("output", metavar="OUTPUT", help="a folder, or an s3://, gs:// or az:// location")
 
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=_FORMATS, help="by default, the files' names tell; csv covers TSV")

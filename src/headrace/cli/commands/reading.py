@@ -27,6 +27,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add("--storage-options", metavar="JSON", help='for the store\'s client, as in {"endpoint_url": "..."}')
     add("--cache-dir", metavar="FOLDER", help="where downloaded and decompressed data is kept")
     add("--max-cache-size", metavar="SIZE", help="such as 100GB")
+    add("--scan-dir", metavar="FOLDER", help="a shared folder or URL that keeps scans, such as those of JSON Lines")
     add("--allow-pickle", action="store_true", help="load other tools' pickled fields, which can run any code")
 
 
@@ -53,6 +54,7 @@ def read_options(arguments: argparse.Namespace) -> "ReadOptions":
         any_splits=True,
         cache_dir=arguments.cache_dir,
         max_cache_size=None if limit is None else byte_size("--max-cache-size", limit),
+        scan_dir=arguments.scan_dir,
         storage_options=parse_storage_options(arguments.storage_options),
     )
 

@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 import os
+import socket
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -211,29 +213,25 @@ def survey(items: Sequence[Any], look: Callable[[Any], T], what: str) -> list[T]
     return found[len(items) - first :] + found[: len(items) - first]
 
 
-def survey_once(files: Sequence[File], name: str, look: Callable[[File], Any], what: str) -> list[Any]:
+def survey_once(files: Sequence[File], name: str, look: Callable[[File], Any]) -> list[Any]:
     """As `survey`, for what JSON can hold. It is cached for groups of files, so many are quick to open again."""
 
-    def look_and_count(file: File) -> Any:
-        found = look(file)
-        bar.update()
-        return found
-
     def look_at_all(group: Sequence[File]) -> bytes:
-        return json.dumps(in_parallel(look_and_count, group)).encode()
+        first = _first_of(group)
+        found = in_parallel(look, [*group[first:], *group[:first]])
+        return json.dumps(found[len(group) - first :] + found[: len(group) - first]).encode()
 
     # Names decide where groups end, so a new file changes only its own.
     ends = [n for n, file in enumerate(files) if n and not zlib.crc32(ascii(file.name).encode()) % _FILES_IN_A_GROUP]
     groups = [files[start:stop] for start, stop in pairwise([0, *ends, len(files)]) if start < stop]
     found, first = dict[int, list[Any]](), _first_of(groups)
-    with progress_bar(f"headrace: {what}", len(files), "file") as bar:
-        for number in (*range(first, len(groups)), *range(first)):
-            group = groups[number]
-            key = xxhash.xxh3_128_hexdigest(ascii([file.key(name) for file in group]).encode())
-            found[number] = json.loads(group[0].cache.get(f"group {key}", partial(look_at_all, group)))
+    for number in (*range(first, len(groups)), *range(first)):
+        group = groups[number]
+        key = xxhash.xxh3_128_hexdigest(ascii([file.key(name) for file in group]).encode())
+        found[number] = json.loads(group[0].cache.get(f"group {key}", partial(look_at_all, group), timeout=math.inf))
     return [each for number in range(len(groups)) for each in found[number]]
 
 
 def _first_of(items: Sequence[Any]) -> int:
-    """The ranks of a node start at different places, so that they share the work instead of waiting for each other."""
-    return os.getpid() * 7919 % max(len(items), 1)
+    """Ranks start at different places, so that they share the work instead of waiting for each other."""
+    return zlib.crc32(f"{socket.gethostname()} {os.getpid()}".encode()) % max(len(items), 1)

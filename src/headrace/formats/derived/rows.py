@@ -1,5 +1,6 @@
 """What a derived reader is made from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,7 @@ class DerivedReader(Reader):
         self._rows, reader = rows, rows.reader
         self.url, self.pin, self.cache, self.wants_hints = reader.url, reader.pin, reader.cache, reader.wants_hints
         self.fields, self.masks, self.classes = reader.fields, reader.masks, reader.classes
+        self.scans = reader.scans
 
     def contents(self, segments: int | None = None) -> str:
         return self._rows.reader.contents(segments)
@@ -78,6 +80,15 @@ class DerivedReader(Reader):
     def class_names(self) -> dict[str, list[Any]]:
         names, columns = self._rows.reader.class_names(), self._rows.columns
         return {name: each for name, each in names.items() if columns is None or name in columns}
+
+    def folder_classes(self) -> Sequence[str]:
+        return self._rows.reader.folder_classes()
+
+    def number_classes(self, names: Sequence[str]) -> None:
+        self._rows.reader.number_classes(names)
+
+    def changes_since(self, contents: str) -> str | None:
+        return self._rows.reader.changes_since(contents)
 
     def prepare(self, columns: Columns) -> None:
         self._rows.reader.prepare(columns or self._rows.columns)

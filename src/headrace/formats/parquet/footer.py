@@ -21,6 +21,7 @@ from headrace.formats.common.faults import MAX_INDEX_BYTES, checked_count, damag
 from headrace.formats.common.files import File, survey_once
 from headrace.formats.parquet.arrow import require_pyarrow, schema_text, through_pyarrow
 from headrace.formats.parquet.types import leaves
+from headrace.system.progress import progress_bar
 
 MAGIC = b"PAR1"
 
@@ -47,7 +48,12 @@ class Summary(NamedTuple):
 
 
 def summarize_all(files: Sequence[File]) -> list[Summary]:
-    found = survey_once(files, "parquet summary", summarize, "reading Parquet footers")
+    def look(file: File) -> Summary:
+        bar.update()
+        return summarize(file)
+
+    with progress_bar("headrace: reading Parquet footers", len(files), "file") as bar:
+        found = survey_once(files, "parquet summary", look)
     return [Summary(rows, sizes, sys.intern(schema), *rest) for rows, sizes, schema, *rest in found]
 
 

@@ -51,7 +51,7 @@ class Destination:
     def is_under_way(self, job: str) -> bool:
         """`job` is a job's id, or one of the digests of its call."""
         with suppress(MissingFileError, LookupError, TypeError, ValueError):
-            saved = json.loads(self.store.read(JOB_NAME))
+            saved = json.loads(self.store.read_latest(JOB_NAME))
             return job in (saved["id"], *saved["digests"].values())
         return False
 

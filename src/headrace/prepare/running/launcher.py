@@ -60,6 +60,8 @@ class _Status:
     committed: bool = False
     agreement: str = ""
     """What must be the same on every rank."""
+    takes_turns: bool = False
+    """Whether shares go to the ranks in turn, since the store would let two of them claim the same."""
     stages_done: int = 0
     error: str | None = None
     beat: int = 0
@@ -113,7 +115,7 @@ class _Rank(Team):
 
     def _read(self, rank: int) -> _Status | None:
         try:
-            return _Status(**json.loads(self._files.read(f"{rank}.status")))
+            return _Status(**json.loads(self._files.read_latest(f"{rank}.status")))
         except (MissingFileError, TypeError, ValueError):
             return None
 
@@ -162,6 +164,8 @@ class _Rank(Team):
                 scale = edges[-1] if count is None else min(edges[-1], count - edges[-1])
                 edges.append(edges[-1] + min(max(scale // (_SHARES_PER_RANK * self.world_size), 1), _MAX_SHARE))
             place = bisect_right(edges, number)
+            if self._status.takes_turns:
+                return edges[place], place % self.world_size == self.rank
             if place not in owned:
                 name = f"{self.job.id}-{self._launch}-{stage.name}-{place}.claim"
                 owned[place] = self._files.swap(name, self._status.name.encode(), None)
@@ -179,9 +183,14 @@ class _Leader(_Rank):
         self.job.begin()
         self._status = replace(self._status, job=self.job.id, committed=self.job.committed)
         with self._announcing():
+            self._publish(self._with_turns_if_needed)
             self._await(self._absent, "arrive", ARRIVAL_SECONDS)
             yield
         self.job.tidy_up()
+
+    def _with_turns_if_needed(self, status: _Status) -> _Status:
+        can_claim = self._files.excludes_rivals("0.status", json.dumps(asdict(status)).encode())
+        return replace(status, takes_turns=not can_claim)
 
     def _absent(self) -> list[int]:
         """First those that haven't answered, then those that haven't seen that their answer came."""
@@ -238,7 +247,7 @@ class _Follower(_Rank):
             self._meet(0, leader)
             self._launch = leader.name
             self.job.follow(leader.job, committed=leader.committed)
-            self._publish(lambda status: replace(status, job=leader.job))
+            self._publish(lambda status: replace(status, job=leader.job, takes_turns=leader.takes_turns))
             return []
         if leader and leader.name not in self._status.knows:
             self._publish(lambda status: replace(status, knows=[leader.name]))

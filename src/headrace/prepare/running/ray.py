@@ -17,6 +17,7 @@ except ImportError:
 
 _START_TIMEOUT_SECONDS = 900
 _MAX_FAILED_STARTS = 3
+_SECONDS_BETWEEN_GROWTHS = 10
 
 
 class _Actor:
@@ -48,6 +49,7 @@ class RayActors(Pool):
         resources = _resources()
         # With fewer GPUs than workers, the workers share them, as they do on one machine.
         gpus = int(resources.get("GPU", 0)) if assignment.work.wants_device else 0
+        self._resource, self._may_grow = "GPU" if gpus else "CPU", workers is None
         self.size = workers or gpus or max(int(resources.get("CPU", 0)), 1)
         share = 1 / -(-self.size // gpus) if gpus else 0
         remote: Any = ray.remote(num_cpus=1, num_gpus=int(share * 1000) / 1000)
@@ -56,7 +58,7 @@ class RayActors(Pool):
         self._starting: dict[Any, int] = {}
         self._running: dict[Any, int] = {}
         self._failed_starts = 0
-        self._last_alive = time.monotonic()
+        self._last_alive = self._last_grown = time.monotonic()
         for slot in range(self.size):
             self._start(slot)
 
@@ -92,6 +94,7 @@ class RayActors(Pool):
             elif result is not None:
                 raise HeadraceError(result)
         self._check_start_timeout()
+        self._grow()
         return ended
 
     def close(self) -> None:
@@ -104,6 +107,14 @@ class RayActors(Pool):
         actor = self._actors[slot] = self._class.remote()
         # Ray shows an actor only the GPU that is its own.
         self._starting[actor.start.remote(self._assignment, WorkerPlace(slot, self.size, 0))] = slot
+
+    def _grow(self) -> None:
+        """Take the nodes that have joined. One more actor waits for room, which makes an autoscaler add a node."""
+        if self._may_grow and time.monotonic() - self._last_grown > _SECONDS_BETWEEN_GROWTHS:
+            self._last_grown, before = time.monotonic(), self.size
+            self.size = max(before, int(_resources().get(self._resource, 0)) + 1)
+            for slot in range(before, self.size):
+                self._start(slot)
 
     def _replace(self, slot: int, error: Exception, *, starts: bool) -> None:
         self._failed_starts += starts

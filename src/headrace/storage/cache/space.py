@@ -15,6 +15,7 @@ Whatever a kill, a power cut or a stray edit leaves inconsistent makes the cache
 """
 
 import errno
+import multiprocessing
 import os
 import re
 import secrets
@@ -30,8 +31,10 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from headrace.errors import log
 from headrace.order import Ints
 from headrace.storage.cache.ledger import BLOCK_BYTES, Ledger, Place, cell_edges, cells_of, disk_cost, read_ledger
+from headrace.storage.stores.mounts import is_ephemeral_in_a_pod
 from headrace.system.locks import locked
 from headrace.system.runtime import runtime
 
@@ -43,6 +46,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # An eviction frees a few cells' worth, so that little is lost at the end of what it frees.
 _EVICTIONS_IN_A_CACHE = 256
 _MOST_EVICTIONS_IN_A_BOOT = 1 << 40
+# Kubernetes evicts a pod that passes its limit, and does not tell the pod what that is.
+_BYTES_IN_A_POD = 4 * 10**9
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -59,7 +64,7 @@ class Space:
     def __init__(self, root: str, limit: int | None) -> None:
         self.root, self.data_path, self._limit = root, f"{root}/data", limit
         self.trouble: str | None = None
-        """Why the disk last refused a write."""
+        """Why the disk refuses writes. It is forgotten once one succeeds at the full limit."""
         self._lowered: tuple[int, float] = (0, 0)
         self._known: Ledger | None = None
         self._cut_to: int | None = None
@@ -143,6 +148,8 @@ class Space:
             with self.opened("data", os.O_WRONLY) as descriptor:
                 if (ledger := self.look()) and ledger.holds(place):  # Then it is the right file that is open.
                     _write_at(descriptor, place.offset, [*parts, bytes(disk_cost(place.size) - place.size)])
+                    if time.monotonic() >= self._lowered[1]:
+                        self.trouble = None
         except FileNotFoundError:
             return
         except OSError as error:
@@ -254,6 +261,13 @@ class Space:
             half, size = (shutil.disk_usage(self.root).free + self.ledger.size) // 2, self.ledger.size
             # Free space wavers, which is no reason to cut the file.
             self._limit = size if half < size < half + half // 8 else half
+            if self._limit > _BYTES_IN_A_POD and is_ephemeral_in_a_pod(Path(self.root)):
+                self._limit = _BYTES_IN_A_POD
+                if multiprocessing.parent_process() is None:
+                    log.info(
+                        f"The cache at {self.root} takes up to {_BYTES_IN_A_POD / 1e9:.0f} GB of this pod's "
+                        "ephemeral-storage. If the pod's limit allows more, or less, say so with max_cache_size."
+                    )
 
     def _record(self, ledger: Ledger, *, has_evicted: bool = False) -> None:
         _write_at(self._descriptor, 0, [ledger.head, ledger.evictions.tobytes() if has_evicted else b""])

@@ -6,7 +6,7 @@ They are mapped for as long as a job runs, so they can't lie in the cache's data
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +25,13 @@ def shared(cache: Cache | None, values: Array) -> Table:
     """A copy of the array, which is the same file for all ranks if it is large."""
     if cache is None or values.nbytes < _SMALLEST_SHARED_BYTES or values.dtype.hasobject:
         return Table(values.copy())
-    table = derived(cache, f"{values.dtype.str} {values.shape} {digest_of(values)}", lambda: values)
+    table = derived(cache, name_of(values), lambda: values)
     return Table(values.copy()) if table.values is values else table
+
+
+def name_of(values: Array) -> str:
+    """The key under which `shared` keeps it."""
+    return f"{values.dtype.str} {values.shape} {digest_of(values)}"
 
 
 def mapped_or_shared(cache: Cache | None, values: Array) -> Table:
@@ -45,9 +50,7 @@ def derived(cache: Cache | None, key: str, produce: Callable[[], Array]) -> Tabl
     if cache is None:
         return Table(produce())
     path = _path(cache, key)
-    with suppress(OSError), cache.space.exclusive():
-        path.parent.mkdir(0o700, exist_ok=True)
-    with cache.space.claim(path.stem, math.inf) as is_claimed:
+    with claim(cache, key) as is_claimed:
         if table := found(cache, key):
             return table
         values = np.ascontiguousarray(produce())
@@ -57,6 +60,18 @@ def derived(cache: Cache | None, key: str, produce: Callable[[], Array]) -> Tabl
                     _write(path, values)
                     return Table.mapped(str(path))
     return Table(values)
+
+
+def claim(cache: Cache, key: str) -> AbstractContextManager[bool]:
+    """Wait until no other process of the node is working on this key."""
+    with suppress(OSError), cache.space.exclusive():
+        _path(cache, key).parent.mkdir(0o700, exist_ok=True)
+    return cache.space.claim(_path(cache, key).stem, math.inf)
+
+
+def forget(cache: Cache, key: str) -> None:
+    with suppress(OSError):
+        _path(cache, key).unlink()
 
 
 def found(cache: Cache | None, key: str) -> Table | None:

@@ -1,15 +1,11 @@
 """A folder on a web server, read-only."""
 
-import base64
 import http.client
-import logging
 import re
-import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 import urllib3
 
@@ -18,21 +14,16 @@ from headrace.storage.options import Options
 from headrace.storage.store import FileInfo
 from headrace.storage.stores.remote import ReadOnlyStore, range_header
 from headrace.storage.stores.retries import Cause, Fault
-from headrace.system.threads import REQUESTS_IN_FLIGHT
+from headrace.storage.stores.web import Connections, basic_login, seconds_to_wait, trusting
 
 _MAX_REDIRECTS = 10
 _PIECE_BYTES = 1 << 22
-
-# urllib3 logs the addresses that it asks for, and ours may be signed.
-_requesting = ContextVar("requesting", default=False)
-for _name in ("urllib3.connection", "urllib3.connectionpool"):
-    logging.getLogger(_name).addFilter(lambda record: not _requesting.get())
 
 
 class HttpStore(ReadOnlyStore):
     """The address's query, its password and `options["headers"]` go with every request, but to no other host."""
 
-    _writing_advice = "Write to a folder, or to an s3:// or gs:// location."
+    _writing_advice = "Write to a folder, or to an s3://, gs:// or az:// location."
     _access_advice = 'Check that a signed address has not expired, or send a token: storage_options={"headers": {...}}.'
 
     def __init__(self, url: str, options: Options) -> None:
@@ -47,7 +38,7 @@ class HttpStore(ReadOnlyStore):
         headers = options.get("headers", {})
         if not isinstance(headers, Mapping) or not all(isinstance(x, str) for pair in headers.items() for x in pair):
             raise HeadraceError("storage_options['headers'] must be a dict of strings.")
-        self._headers = _basic_login("Authorization", parts) | dict(headers)
+        self._headers = basic_login("Authorization", parts) | dict(headers)
         self._query = f"?{parts.query}" if parts.query else ""
         self._warned_of_ranges = False
 
@@ -57,19 +48,8 @@ class HttpStore(ReadOnlyStore):
             "address, because no index was found there."
         )
 
-    def _connect(self) -> dict[str, Any]:
-        """Pools of connections, by the scheme that has a proxy, and under "" for none."""
-        # Without a context to share, each connection would load the certificates again.
-        context = urllib3.util.ssl_.create_urllib3_context()
-        context.load_default_certs()
-        shared: dict[str, Any] = {"maxsize": 4 * REQUESTS_IN_FLIGHT, "ssl_context": context}
-        pools: dict[str, Any] = {"": urllib3.PoolManager(**shared)}
-        for scheme, proxy in urllib.request.getproxies().items():
-            if scheme in ("http", "https"):
-                proxy = proxy if "://" in proxy else f"http://{proxy}"
-                login = _basic_login("Proxy-Authorization", urlsplit(proxy))
-                pools[scheme] = urllib3.ProxyManager(proxy, proxy_headers=login, **shared)
-        return pools
+    def _connect(self) -> Connections:
+        return Connections(trusting())
 
     def _diagnose(self, error: Exception) -> Fault:
         errors, name = urllib3.exceptions, type(error).__name__
@@ -84,7 +64,7 @@ class HttpStore(ReadOnlyStore):
         return f"{self.url}/{quote(name)}{self._query}"
 
     def _get(self, client: Any, name: str, start: int, stop: int | None, version: str | None) -> bytes:
-        with self._answer(client, self._address(name), range_header(start, stop)) as answer:
+        with self._answer(client, name, range_header(start, stop)) as answer:
             first, size = _extent(answer)
             if version not in (None, _version(answer, size)):
                 raise self.replaced(name)
@@ -102,7 +82,7 @@ class HttpStore(ReadOnlyStore):
 
     def _head(self, client: Any, name: str) -> FileInfo:
         # Not HEAD: an address that is signed for GET refuses it.
-        with self._answer(client, self._address(name), range_header(0, 1), also=416) as answer:
+        with self._answer(client, name, range_header(0, 1), also=416) as answer:
             size = 0 if answer.status == 416 else _extent(answer)[1]
             if size is None:
                 raise Fault(Cause.REFUSED, "the server does not give the file's size")
@@ -110,50 +90,29 @@ class HttpStore(ReadOnlyStore):
             return FileInfo(name, size, _version(answer, size))
 
     @contextmanager
-    def _answer(self, pools: Any, address: str, wanted: str | None = None, *, also: int = 200) -> Iterator[Any]:
+    def _answer(self, client: Connections, name: str, wanted: str | None, *, also: int = 200) -> Iterator[Any]:
         """The successful answer to a GET, after any redirects, with its body unread."""
+        address = self._address(name)
         for _ in range(_MAX_REDIRECTS):
-            parts = urlsplit(address)
-            headers = {"Accept-Encoding": "identity"} | ({"Range": wanted} if wanted else {})
-            if parts[:2] == urlsplit(self.url)[:2]:
-                headers |= self._headers
-            pool = pools[""] if urllib.request.proxy_bypass(parts.netloc) else pools.get(parts.scheme, pools[""])
-            token = _requesting.set(True)
-            try:
-                answer = pool.urlopen(
-                    "GET",
-                    address,
-                    headers=headers,
-                    redirect=False,
-                    retries=False,
-                    preload_content=False,
-                    decode_content=False,
-                    timeout=self._retries.stall_seconds,
-                )
-            finally:
-                _requesting.reset(token)
-            try:
+            headers = (self._headers if self._is_own(address) else {}) | ({"Range": wanted} if wanted else {})
+            with client.get(address, headers, self._retries.stall_seconds) as answer:
                 if answer.status in (200, 206, also):
+                    self._found(name, address)
                     yield answer
                     return
                 if not (target := answer.get_redirect_location()):
                     fault = Fault.of_status(answer.status)
-                    fault.retry_after = _number(answer.headers.get("Retry-After")) or 0
+                    fault.retry_after = seconds_to_wait(answer.headers)
                     raise fault
                 address = urljoin(address, target)
                 answer.read(_PIECE_BYTES)
-            finally:
-                # A connection that was read to the end is back in its pool already, and stays open.
-                answer.close()
-                answer.release_conn()
         raise Fault(Cause.REFUSED, "too many redirects")
 
+    def _is_own(self, address: str) -> bool:
+        return urlsplit(address)[:2] == urlsplit(self.url)[:2]
 
-def _basic_login(header: str, parts: SplitResult) -> dict[str, str]:
-    if parts.username is None:
-        return {}
-    login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-    return {header: f"Basic {base64.b64encode(login.encode()).decode()}"}
+    def _found(self, name: str, address: str) -> None:
+        """The redirects for a file have ended at this address."""
 
 
 def _number(text: str | None) -> int | None:

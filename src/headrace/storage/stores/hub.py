@@ -2,8 +2,7 @@
 
 import os
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
@@ -14,6 +13,8 @@ from headrace.storage.store import FileInfo
 from headrace.storage.stores.http import HttpStore
 from headrace.storage.stores.remote import ReadOnlyStore
 from headrace.storage.stores.retries import Cause, Fault
+from headrace.storage.stores.web import seconds_to_wait
+from headrace.system.runtime import runtime
 
 T = TypeVar("T")
 
@@ -26,8 +27,9 @@ _ACCESS_ADVICE = (
     "Check the repository's name. If it is private or gated, accept its terms on the Hub, and log in with "
     '`hf auth login`, HF_TOKEN or storage_options={"token": ...}.'
 )
-# The Hub signs a file's address for an hour, and limits how often one may be asked for.
-_ADDRESS_SECONDS = 600
+_LARGEST_PLAIN_BYTES, _MOST_HELD_FILES = 10 << 20, 16
+_LOCKS = 64
+_ALL_FOLDERS = "/"
 # A listing is given as long as a download of this size.
 _LISTING_BYTES = 20_000_000
 
@@ -52,6 +54,7 @@ class HubStore(ReadOnlyStore):
         self._repository, self._folder = parts["repository"], parts["folder"] or ""
         self._revision = unquote(parts["revision"] or "main").replace("~parquet", "refs/convert/parquet")
         self._listed: dict[str, FileInfo] = {}
+        self._listed_folders: set[str] = set()
 
     @cached_property
     def commit(self) -> str:
@@ -73,31 +76,39 @@ class HubStore(ReadOnlyStore):
         return super().read(name, start, stop)
 
     def stat(self, name: str) -> FileInfo | None:
-        _ = self.commit
-        if name not in self._listed and (found := super().stat(name)):
-            self._listed[name] = found
+        """The Hub allows few calls, so one listing answers for a whole folder."""
+        folder = name.rpartition("/")[0]
+        with runtime.lock(f"listing {self.url}"):
+            if name not in self._listed and self._listed_folders.isdisjoint([folder, _ALL_FOLDERS]):
+                self._list(folder, recursive=False)
         return self._listed.get(name)
 
     def list(self, *, recursive: bool = True) -> Iterator[FileInfo]:
-        arguments = {"recursive": recursive, "repo_type": "dataset", **self._at(self.commit)}
+        return iter(self._list("", recursive=recursive))
+
+    def _list(self, folder: str, *, recursive: bool) -> Sequence[FileInfo]:
+        path, at = f"{self._folder}/{folder}".strip("/"), self._at(self.commit)
+        arguments = {"path_in_repo": path or None, "recursive": recursive, "repo_type": "dataset", **at}
         try:
-            entries = self._ask(
-                lambda api: [*api.list_repo_tree(self._repository, self._folder or None, **arguments)], _LISTING_BYTES
-            )
+            entries = self._ask(lambda api: [*api.list_repo_tree(self._repository, **arguments)], _LISTING_BYTES)
         except Fault as fault:
             if fault.cause is not Cause.MISSING:
                 raise self._explain("list", "", fault) from None
             entries = []
-        files = [self._file(each) for each in entries if hasattr(each, "blob_id") and each.path != self._folder]
+        files = [self._file(each) for each in entries if hasattr(each, "blob_id") and each.path != path]
         self._listed.update((file.name, file) for file in files)
-        return iter(files)
+        self._listed_folders.add(_ALL_FOLDERS if recursive else folder)
+        return files
 
     def _connect(self) -> Any:
         return _require_client().HfApi(endpoint=self._endpoint)
 
     def _diagnose(self, error: Exception) -> Fault:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
-            return Fault.of_status(status)
+        if (answer := getattr(error, "response", None)) is not None:
+            words = self._without_secrets(answer.headers.get("X-Error-Message", ""))
+            fault = Fault.of_status(answer.status_code, answer.headers.get("X-Error-Code", ""), None, words)
+            fault.retry_after = seconds_to_wait(answer.headers)
+            return fault
         names = {each.__name__ for each in type(error).__mro__}
         if "OfflineModeIsEnabled" in names:
             return Fault(Cause.REFUSED, "HF_HUB_OFFLINE is set")
@@ -106,18 +117,7 @@ class HubStore(ReadOnlyStore):
         return Fault(Cause.BROKEN if names & {"TransportError", "OSError"} else Cause.REFUSED, type(error).__name__)
 
     def _get(self, client: Any, name: str, start: int, stop: int | None, version: str | None) -> bytes:
-        downloads = self._downloads
-        if downloads.is_due(name):
-            address = f"{downloads.url}/{quote(name)}"
-            downloads.remember(name, client.get_hf_file_metadata(url=address, token=self._token).location)
-        return downloads.get_once(name, start, stop)
-
-    def _head(self, client: Any, name: str) -> FileInfo:
-        path = f"{self._folder}/{name}".lstrip("/")
-        for entry in client.get_paths_info(self._repository, [path], repo_type="dataset", **self._at(self.commit)):
-            if hasattr(entry, "blob_id"):
-                return self._file(entry)
-        raise Fault(Cause.MISSING, "no such file")
+        return self._downloads.get_once(name, start, stop, self._listed.get(name))
 
     @cached_property
     def _downloads(self) -> "_FileServer":
@@ -136,28 +136,46 @@ class HubStore(ReadOnlyStore):
 
 
 class _FileServer(HttpStore):
-    """Goes straight to where the Hub last said that a file is. The token is sent to the Hub's own host only."""
+    """Asks the Hub's own host for a file once, since that counts requests. It sends the token to no other."""
 
     def __init__(self, url: str, options: Options) -> None:
         super().__init__(url, options)
-        self._addresses: dict[str, tuple[str, float]] = {}
+        self._addresses: dict[str, str] = {}
+        """Where the Hub has sent us for each file. It signs these for an hour."""
 
-    def is_due(self, name: str) -> bool:
-        return self._addresses.get(name, ("", 0.0))[1] < time.time()
-
-    def remember(self, name: str, address: str) -> None:
-        self._addresses[name] = address, time.time() + _ADDRESS_SECONDS
-
-    def get_once(self, name: str, start: int, stop: int | None) -> bytes:
-        try:
+    def get_once(self, name: str, start: int, stop: int | None, info: FileInfo | None) -> bytes:
+        def get(start: int, stop: int | None) -> bytes:
             return self._send_once(lambda client: self._get(client, name, start, stop, None))
+
+        with runtime.lock(f"address {self.url} {hash(name) % _LOCKS}"):
+            if name not in self._addresses and (info is None or info.size):
+                self._send_once(lambda client: self._head(client, name))
+            # Files that are not in large file storage come from the Hub's own host.
+            if info and info.size <= _LARGEST_PLAIN_BYTES and self._is_own(self._address(name)):
+                return _held(self.url_of(name), lambda: get(0, None))[start:stop]
+        try:
+            return get(start, stop)
         except Fault as fault:
             if fault.cause is Cause.DENIED:
                 self._addresses.pop(name, None)
             raise
 
     def _address(self, name: str) -> str:
-        return known[0] if (known := self._addresses.get(name)) else super()._address(name)
+        return self._addresses.get(name) or super()._address(name)
+
+    def _found(self, name: str, address: str) -> None:
+        self._addresses[name] = address
+
+
+_contents: dict[str, bytes] = {}
+
+
+def _held(url: str, download: Callable[[], bytes]) -> bytes:
+    """The content of a file at a commit, which is kept while it is among the last few."""
+    content = _contents[url] = _contents.pop(url, b"") or download()
+    for old in list(_contents)[:-_MOST_HELD_FILES]:
+        _contents.pop(old, None)
+    return content
 
 
 def _require_client() -> Any:

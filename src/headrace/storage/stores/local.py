@@ -1,5 +1,6 @@
 """A folder on a mounted file system."""
 
+import errno
 import fcntl
 import os
 import secrets
@@ -102,7 +103,7 @@ class LocalStore(Store):
 
 
 @contextmanager
-def explained(action: str, path: Path) -> Iterator[None]:
+def explained(action: str, path: Path, advice: str = "") -> Iterator[None]:
     """Turn the operating system's errors into ours."""
     try:
         yield
@@ -111,6 +112,7 @@ def explained(action: str, path: Path) -> Iterator[None]:
             raise MissingFileError(f"{path} does not exist.") from None
         raise HeadraceError(
             f"Can't {action} {path}: {error.strerror or error}. Check the path, its permissions and the free space."
+            + advice * (error.errno == errno.EPERM)
         ) from error
 
 

@@ -4,12 +4,15 @@ import encodings.idna  # noqa: F401  Sockets import it on first use, maybe on a 
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+import xxhash
 
 from headrace.errors import HeadraceError
 from headrace.storage.options import Options
+from headrace.storage.secrets import plain_words
 from headrace.storage.store import FileInfo, MissingFileError, Store
 from headrace.storage.stores.retries import Cause, Fault, Retries
 from headrace.system.meter import meter
@@ -17,12 +20,8 @@ from headrace.system.runtime import runtime
 
 T = TypeVar("T")
 
-_CLIENT_VARIABLES = re.compile(r"(AWS|GOOGLE|STORAGE|SSL)_.*|.*_PROXY", re.IGNORECASE)
-
-
-class Page(NamedTuple):
-    files: list[FileInfo]
-    next_token: str | None
+_CLIENT_VARIABLES = re.compile(r"(AWS|AZURE|GOOGLE|STORAGE|SSL)_.*|.*_PROXY", re.IGNORECASE)
+_NAMES_A_PLACE = re.compile("endpoint|account|connection_string|emulator|profile", re.IGNORECASE)
 
 
 class RemoteStore(Store):
@@ -33,6 +32,8 @@ class RemoteStore(Store):
         self.url, self._options, self._retries = url, options, Retries(options)
         variables = sorted(item for item in os.environ.items() if _CLIENT_VARIABLES.fullmatch(item[0]))
         self._client_key = (type(self).__name__, repr(options), repr(variables))
+        places = [str(value) for key, value in (*options.items(), *variables) if _NAMES_A_PLACE.search(key)]
+        self.account = xxhash.xxh3_64_hexdigest(ascii(places).encode())
 
     @abstractmethod
     def _connect(self) -> Any:
@@ -45,8 +46,8 @@ class RemoteStore(Store):
     @abstractmethod
     def _get(self, client: Any, name: str, start: int, stop: int | None, version: str | None) -> bytes: ...
 
-    @abstractmethod
-    def _head(self, client: Any, name: str) -> FileInfo: ...
+    def _head(self, client: Any, name: str) -> FileInfo:
+        raise NotImplementedError
 
     def read(self, name: str, start: int = 0, stop: int | None = None, *, version: str | None = None) -> bytes:
         if stop is not None and stop <= start:
@@ -99,6 +100,13 @@ class RemoteStore(Store):
         fault.__context__ = None
         raise fault.with_traceback(None)
 
+    def _given(self, *groups: tuple[str, ...]) -> dict[str, Any]:
+        """Those of these options that were given."""
+        return {key: self._options[key] for group in groups for key in group if key in self._options}
+
+    def _without_secrets(self, words: str) -> str:
+        return plain_words(words, self._options)
+
     def _no_credentials(self) -> Fault:
         """Where there were some before, their source is down: metadata servers throttle a node's many workers."""
         return Fault(Cause.EXPIRED if self._retries.has_answered else Cause.DENIED, "no credentials were found")
@@ -132,93 +140,6 @@ class ReadOnlyStore(RemoteStore):
 
     def _read_only(self) -> HeadraceError:
         return HeadraceError(f"{self.url} is read-only. {self._writing_advice}")
-
-
-class BucketStore(RemoteStore):
-    """A prefix in a bucket, which can be listed and written too."""
-
-    def __init__(self, url: str, options: Options) -> None:
-        scheme, _, path = url.partition("://")
-        self._bucket, _, folder = path.partition("/")
-        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,254}", self._bucket, re.ASCII):
-            raise HeadraceError(
-                f"A location must read {scheme}://BUCKET/FOLDER, and a bucket's name has only letters, digits, dots, "
-                "hyphens and underscores. Credentials and endpoints go in storage_options."
-            )
-        if re.search(r"\?.*(signature|credential|token)=", folder, re.IGNORECASE):
-            raise HeadraceError(f"A {scheme}:// location can't be signed. Give credentials in storage_options.")
-        folder = folder.strip("/")
-        self._prefix = f"{folder}/" if folder else ""
-        super().__init__(f"{scheme}://{self._bucket}/{folder}".rstrip("/"), options)
-
-    @abstractmethod
-    def _page(self, client: Any, *, token: str | None, recursive: bool) -> Page:
-        """Part of the listing, with names from the bucket's root."""
-
-    @abstractmethod
-    def _put(self, client: Any, name: str, data: bytes | memoryview) -> None: ...
-
-    @abstractmethod
-    def _put_if(self, client: Any, name: str, data: bytes, expected: str | None) -> None: ...
-
-    @abstractmethod
-    def _remove(self, client: Any, name: str) -> None: ...
-
-    def list(self, *, recursive: bool = True) -> Iterator[FileInfo]:
-        token = None
-        while True:
-            try:
-                files, token = self._request("list", "", partial(self._page, token=token, recursive=recursive))
-            except Fault as fault:
-                raise self._explain("list", "", fault) from None
-            for file in files:
-                # Consoles and FUSE drivers make empty objects that stand for folders.
-                if not file.name.endswith("/"):
-                    yield FileInfo(file.name[len(self._prefix) :], file.size, file.version)
-            if not token:
-                return
-
-    def write(self, name: str, data: bytes | memoryview) -> None:
-        try:
-            self._request("write", name, lambda client: self._put(client, name, data))
-        except Fault as fault:
-            raise self._explain("write", name, fault) from None
-
-    def swap(self, name: str, data: bytes, expected: str | None) -> bool:
-        # Some services ignore the condition. This comparison is then the only guard.
-        if ((current := self.stat(name)) and current.version) != expected:
-            return False
-        may_have_landed = False
-
-        def put(_: Any) -> None:
-            nonlocal may_have_landed
-            try:
-                self._send_once(lambda client: self._put_if(client, name, data, expected))
-            except Fault as fault:
-                may_have_landed |= fault.cause in (Cause.BROKEN, Cause.UNREACHABLE)
-                raise
-
-        try:
-            self._request("write", name, put)
-        except Fault as fault:
-            if fault.cause is not Cause.CHANGED and (fault.cause is not Cause.MISSING or expected is None):
-                raise self._explain("write", name, fault) from None
-            if not may_have_landed:
-                return False
-            # An answer was lost, so the write that this one lost to may be its own.
-            if self.read(name) != data:
-                raise HeadraceError(
-                    f"Can't tell whether {self.url_of(name)} was written: the answer was lost, and another writer has "
-                    "changed the file since. Let that writer finish, then run this again."
-                ) from None
-        return True
-
-    def delete(self, name: str) -> None:
-        try:
-            self._request("delete", name, lambda client: self._remove(client, name))
-        except Fault as fault:
-            if fault.cause is not Cause.MISSING:
-                raise self._explain("delete", name, fault) from None
 
 
 def range_header(start: int, stop: int | None) -> str | None:

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import TypeVar
@@ -46,6 +47,7 @@ class Cause(Enum):
     MISSING = auto()
     CHANGED = auto()
     PAST_END = auto()
+    UNSUPPORTED = auto()
     REFUSED = auto()
 
 
@@ -59,7 +61,7 @@ _BY_STATUS = {
     412: Cause.CHANGED,
     416: Cause.PAST_END,
     429: Cause.BUSY,
-    501: Cause.REFUSED,
+    501: Cause.UNSUPPORTED,
     503: Cause.BUSY,
 }
 
@@ -72,11 +74,11 @@ class Fault(Exception):
         self.cause, self.retry_after = cause, retry_after
 
     @staticmethod
-    def of_status(status: int, code: str = "", cause: Cause | None = None) -> "Fault":
+    def of_status(status: int, code: str = "", cause: Cause | None = None, words: str = "") -> "Fault":
+        """`words` are the service's own, with no secret left in them."""
         usual = _BY_STATUS.get(status, Cause.BROKEN if status >= 500 else Cause.REFUSED)
-        return Fault(
-            cause or usual, f"HTTP {status} {code}" if re.fullmatch("[A-Za-z]{1,64}", code) else f"HTTP {status}"
-        )
+        reason = f"HTTP {status} {code}" if re.fullmatch("[A-Za-z][A-Za-z0-9.]{0,63}", code) else f"HTTP {status}"
+        return Fault(cause or usual, f"{reason}: {words}" if words else reason)
 
 
 class Retries:
@@ -145,15 +147,16 @@ class Retries:
         # A socket's own time limit never ends a body that trickles.
         limit = self.stall_seconds * (2 + work)
         first = max(5 * usual * work, self._soonest_hedge)
+        running = 0
         for wait in (first, 8 * first, limit) if 8 * first < limit else (min(first, limit), limit):
             start_thread(run)
-            try:
-                outcome = outcomes.get(timeout=wait)
-            except queue.Empty:
-                continue
-            if isinstance(outcome, BaseException):
-                raise outcome
-            return outcome[0]
+            running, deadline = running + 1, time.monotonic() + wait
+            with suppress(queue.Empty):
+                # A hedge may be turned away at once while the first request is healthy.
+                while isinstance(outcome := outcomes.get(timeout=max(deadline - time.monotonic(), 0)), BaseException):
+                    if not (running := running - 1):
+                        raise outcome
+                return outcome[0]
         raise Fault(Cause.BROKEN, f"no whole answer in {limit:.0f} s")
 
     def _complain(self, what: str, fault: Fault, seconds_left: float) -> None:
