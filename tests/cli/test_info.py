@@ -92,7 +92,7 @@ def test_names_stay_text(headrace):
 )
 def test_errors_are_one_line(headrace, arguments, status, words):
     os.mkdir("lines")
-    Path("lines/a.jsonl").write_text("{}\n")
+    Path("lines/a.csv").write_text("a,b\n")
     result = headrace(*arguments)
     assert (result.status, result.out) == (status, "")
     assert words in result.error

@@ -254,6 +254,6 @@ def test_values_that_rgb_would_lose(tmp_path, capsys, dtype, kind, top):
     (tmp_path / "in" / "depth").mkdir(parents=True)
     Image.fromarray(values).save(tmp_path / "in" / "depth" / f"a.{kind}")
     assert main(["optimize", str(tmp_path / "in"), str(tmp_path / "refused"), "--num-workers", "0"]) == 1
-    assert "would be lost in 8-bit RGB. Add --keep-mode" in capsys.readouterr().err
+    assert "would be lost in 8-bit RGB. `headrace optimize --keep-mode`" in capsys.readouterr().err
     [sample] = StreamingDataset(command("optimize", tmp_path / "in", tmp_path / "out", "--keep-mode"))
     assert np.asarray(sample["image"]).tolist() == values.tolist()

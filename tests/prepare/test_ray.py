@@ -65,13 +65,6 @@ SCRIPT = """
     threading.Thread(target=lose_node, daemon=True).start()
     headrace.map(write, range(100), "files", executor="ray")
 
-    # As Ray's autoscaler does, this adds a node once an actor is waiting for one.
-    def autoscale():
-        states = lambda: [each["State"] for each in ray._private.state.actors().values()]
-        while not (os.path.exists("busy") and "PENDING_CREATION" in states()):
-            time.sleep(0.1)
-        cluster.add_node(num_cpus=1)
-
     def until_two_nodes(number):
         first_time(f"{here}/busy")
         first_time(f"{here}/grown-{ray.get_runtime_context().get_node_id()}")
@@ -80,8 +73,13 @@ SCRIPT = """
         return number
 
     headrace.prepare.running.ray._SECONDS_BETWEEN_GROWTHS = 0.5
-    threading.Thread(target=autoscale, daemon=True).start()
-    headrace.optimize(until_two_nodes, range(20), "grown", executor="ray")
+    job = threading.Thread(target=lambda: headrace.optimize(until_two_nodes, range(20), "grown", executor="ray"))
+    job.start()
+    # As Ray's autoscaler does, add a node once an actor is waiting for one.
+    while not (os.path.exists("busy") and ray._private.state.actors(actor_state_name="PENDING_CREATION")):
+        time.sleep(0.1)
+    cluster.add_node(num_cpus=1)
+    job.join()
     with open("errors.json", "w") as file:
         json.dump(errors, file)
     ray.shutdown()
@@ -105,7 +103,7 @@ def test_a_cluster_of_two_nodes(tmp_path):
         variables |= dict.fromkeys(["TPU_NAME", "TPU_WORKER_ID", "TPU_TOPOLOGY"], "0")
         process = start_script(tmp_path, SCRIPT, **variables)
         try:
-            stderr = process.communicate(timeout=400)[1]
+            stderr = process.communicate(timeout=200)[1]
         finally:
             process.kill()
     assert process.returncode == 0, stderr

@@ -223,7 +223,7 @@ def test_no_secret_reaches_an_error_or_the_log(faulty, fault, caplog, monkeypatc
     assert SECRET not in whole_report(caught) + caplog.text + store.url
     if fault == "403":
         assert "access is denied" in str(caught.value)
-        assert len(proxy.requests) == 2
+        assert len(proxy.requests) == (4 if folder.scheme == "s3" else 2)  # boto3 repeats a refused presigned read.
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs", "http"])

@@ -231,7 +231,7 @@ def test_ranks_that_found_other_files_on_a_branch_stop(hub, in_a_trainer, pushed
                 trainer = quiet_trainer(max_steps=1, devices=2, strategy="ddp")
                 return trainer.fit(Recorder(), StreamingDataModule(dataset, batch_size=2, num_workers=0))
             join_group()
-            next(iter(StreamingDataLoader(dataset, 2)))
+            list(StreamingDataLoader(dataset, 2))
         except HeadraceError as error:
             return str(error)
         finally:

@@ -67,16 +67,20 @@ def check_same_pass(session: Session) -> None:
     """
     if session.plan.preferences.topology is not None or not torch_distributed.is_initialized():
         return
-    if files := _hub_files(session):
-        places = [each.label for each in session.plan.catalog.sources]
-        if _differing(places, zlib.crc32(ascii(files).encode()) % _MOST_RANKS) is not None:
-            raise HeadraceError(f"This rank has other files of {brief(places)} than another. {_MOVED_BRANCH}")
     run = (session.mix.sources, session.mix.stage, session.plan.seed, session.batching, session.resumed_at)
     if (other := _differing(run, epoch := session.position.epoch % _MOST_RANKS)) is not None:
         raise HeadraceError(
             f"This rank is in epoch {epoch} of the data, and another in epoch {other}. Each iter() is a new epoch, so "
             "all ranks must iterate alike. To look at a batch on one rank alone, use loader.batch_at(0)."
         )
+
+
+def check_same_hub_files(session: Session) -> None:
+    """For a plain loop, in the same way."""
+    if session.plan.preferences.topology is None and torch_distributed.is_initialized() and _hub_files(session):
+        places = [each.label for each in session.plan.catalog.sources]
+        if _differing(places, zlib.crc32(ascii(_hub_files(session)).encode()) % _MOST_RANKS) is not None:
+            raise HeadraceError(f"This rank has other files of {brief(places)} than another. {_MOVED_BRANCH}")
 
 
 def _differing(topic: object, own: int) -> int | None:

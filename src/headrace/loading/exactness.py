@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.compat import lightning, xla
 from headrace.compat.torch import batches_given_by_calling_loader
 from headrace.errors import HeadraceError
-from headrace.loading.agreement import check_same_pass
+from headrace.loading.agreement import check_same_hub_files, check_same_pass
 from headrace.loading.session import Make, Session
 
 if TYPE_CHECKING:
@@ -59,8 +59,10 @@ class StateGuard:
         try:
             _check_reader(session, thread)
             for number, batch in enumerate(session.loop(make)):
-                if number == 1 and session.plan.shuffled and not session.host.commits:  # It is more than a look.
-                    check_same_pass(session)
+                if number == 1 and not session.host.commits:  # It is more than a look.
+                    check_same_hub_files(session)
+                    if session.plan.shuffled:
+                        check_same_pass(session)
                 self._handed_out += 1
                 yield batch
         except Exception as error:

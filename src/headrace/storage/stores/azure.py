@@ -36,6 +36,7 @@ class AzureStore(BucketStore):
     def __init__(self, url: str, options: Options) -> None:
         super().__init__(url, options)
         self._anonymous = switch(options, "anonymous")
+        self._client_key = (f"Azure's container {self._bucket}", *self._client_key[1:])
         if not self._connection_string() and not self._account_url():
             raise HeadraceError(
                 f'{self.url} needs a storage account. Pass storage_options={{"account_name": ...}}, or set '

@@ -182,7 +182,7 @@ class S3Store(BucketStore):
             return
         client.with_checksum(
             put,
-            lambda: {"ChecksumCRC32": _base64(zlib.crc32(data).to_bytes(4, "big"))},
+            lambda: {"ChecksumAlgorithm": "CRC32", "ChecksumCRC32": _base64(zlib.crc32(data).to_bytes(4, "big"))},
             lambda: {"ContentMD5": _base64(hashlib.md5(data, usedforsecurity=False).digest())},
         )
 
