@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+import zstandard
 from PIL import Image
 from pyarrow import parquet, table
 from torch.distributed.device_mesh import init_device_mesh
@@ -46,6 +47,10 @@ def write_data():
         Path(folder).mkdir(parents=True)
     Path("raw/anna/hello.flac").write_bytes(b"fLaC")
     Image.new("RGB", (9, 9)).save("photos/cat.png")
+    for number in range(32):
+        Path(f"pets/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (9, 9)).save(f"pets/{number % 2}/{number}.jpg")
+    Path("hub/rows.jsonl.zst").write_bytes(zstandard.compress(b'{"text": "a"}'))
     parquet.write_table(table({"text": ["a"]}), "hub/data/train-0.parquet")
     with webdataset.TarWriter("hub/train-0000.tar") as shard:
         shard.write({"__key__": "a", "txt": "a"})
@@ -63,6 +68,10 @@ def stand_ins(s3_folder, gcs_folder, http_folder, tmp_path, monkeypatch):
     return {
         r"s3://(bucket/data|bucket/train|data/train)": f"{s3_folder.url}/data/blocks",
         "s3://bucket/laion-mds": f"{s3_folder.url}/data/rows",
+        "s3://bucket/photos/\\*": f"{s3_folder.url}/pets/*",
+        "s3://bucket/clips/\\*": f"{s3_folder.url}/raw/*",
+        "s3://bucket/c4": f"{s3_folder.url}/hub",
+        "s3://bucket/scans": f"{s3_folder.url}/scans",
         "s3://corpus": s3_folder.url,
         "http://minio:9000": s3_folder.endpoint,
         "gs://public-bucket/train": f"{gcs_folder.url}/data/rows",

@@ -1,10 +1,12 @@
 """S3 and its relatives, with stand-ins that behave as the source named in each test says."""
 
 import base64
+import datetime
 import hashlib
 import logging
 import os
 import re
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import boto3
@@ -116,17 +118,24 @@ def test_presigned_reads_keep_the_proxy_the_buckets_host_and_its_true_region():
     assert {query["X-Amz-Algorithm"] for query in service.queries()} == {"AWS4-HMAC-SHA256"}
 
 
-def test_a_url_is_signed_again_long_before_it_expires(monkeypatch):
-    signed = []
-    monkeypatch.setattr(presigned.PresignedReads, "_note", lambda self, request, **_: signed.append(request.url))
-    monkeypatch.setattr(presigned.threading, "local", lambda: type("Last", (), {"headers": ()}))
+@pytest.mark.parametrize("more", [{}, {"aws_session_token": "a/b+c="}, {"RequestPayer": "requester"}])
+def test_urls_are_those_that_boto3_would_sign_and_are_renewed_before_they_expire(monkeypatch, more):
+    asked, now, real = [], datetime.datetime(2030, 1, 2), presigned.PresignedReads._sign
+    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: now)
+    monkeypatch.setattr(presigned.PresignedReads, "_sign", lambda *each: asked.append(each) or real(*each))
     with Service() as service:
-        store = open_store("s3://bucket/data", {"endpoint_url": service.url, **S3_LOGIN})
-        for now in (0, 100, 300, 310):
-            monkeypatch.setattr(presigned, "time", type("Clock", (), {"time": lambda now=now: now}))
-            assert store.read("a", 0, 3) == b"abc"
-    assert len(signed) == 2
-    assert {query["X-Amz-Expires"] for query in service.queries()} == {"1200"}
+        login = {"endpoint_url": service.url, **S3_LOGIN} | more
+        store = open_store("s3://bucket/data", login)
+        for seconds, name in zip((0, 9, 100, 300, 310), NAMES, strict=True):
+            monkeypatch.setattr(presigned, "time", SimpleNamespace(time=lambda seconds=seconds: seconds))
+            assert store.read(name, 0, 3) == b"abc"
+    payer = {"RequestPayer": login.pop("RequestPayer")} if "RequestPayer" in login else {}
+    client = boto3.client("s3", config=Config(signature_version="s3v4"), **login)
+    objects = [{"Bucket": "bucket", "Key": f"data/{name}", **payer} for name in NAMES]
+    assert [service.url + path for path, _ in service.requests] == [
+        client.generate_presigned_url("get_object", each, 1200) for each in objects
+    ]
+    assert len(asked) == 2
 
 
 def test_an_anonymous_read_is_not_signed():

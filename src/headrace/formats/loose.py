@@ -30,6 +30,7 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 _FILES_IN_A_GROUP, _FILES_AT_ONCE = 4096, 8
 _FRAME_BYTES = 1 << 9, 1 << 20
 """The least and the most."""
+_NEAR_SECONDS = 0.005
 _FILES_WORTH_ADVICE, _SMALL_BYTES = 10_000, 50_000
 
 
@@ -64,7 +65,7 @@ class LooseReader(ForeignReader):
             if self.wants_hints:
                 groups, numbers = self._locate(ids)
                 starts = self._folder.starts(groups, numbers)
-                contents = self._groups.read_each(groups, starts, self.files.sizes[ids], hints)
+                contents = self._groups.read_each(groups, starts, self.files.sizes[ids], hints.around(0))
             else:
                 contents = [self._folder.read(file) for file in files]
             samples = list(map(operator.or_, map(self._decoded, files, contents), samples))
@@ -173,7 +174,9 @@ class _Group(Blob):
 
         low, high = first * self.frame_bytes, stop * self.frame_bytes
         numbers = range(self._edges.searchsorted(low, "right") - 1, self._edges[:-1].searchsorted(high))
-        return b"".join(in_parallel(part_of, numbers, _FILES_AT_ONCE))
+        # Threads hide a store's latency. Where there is none, they only fight over the interpreter.
+        is_near = self._folder.store.quickest_answer() < _NEAR_SECONDS
+        return b"".join(map(part_of, numbers) if is_near else in_parallel(part_of, numbers, _FILES_AT_ONCE))
 
 
 def _is_picture(name: str) -> bool:

@@ -1,5 +1,6 @@
 """The one interface to any place that holds files."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -49,6 +50,10 @@ class Store(ABC):
     def fast_path(self, name: str) -> Path | None:
         """The file's path, if it is on a local disk that is quick enough to be read in place."""
         return None
+
+    def quickest_answer(self) -> float:
+        """The seconds that a small read has taken at best."""
+        return math.inf
 
     def suits_prefetcher(self) -> bool:
         """Whether the data must be downloaded, and a copy of this store in another process would get the same."""

@@ -20,7 +20,7 @@ _ADVICE = {
     "Tensor Text": "Return the tensor or the str itself from fn.",
     "Graph": "Return a dict of tensors from fn, and build the graph with transform=.",
     "litdata_collate": "Leave out collate_fn, or use torch.utils.data.default_collate.",
-    "StreamingRawDataset": "Write the files out once with optimize(fn, list_files(location), output_dir).",
+    "StreamingRawDataset": "Give StreamingDataset a pattern, such as folder/**/*.jpg. Each file is then a sample.",
     "list_media_folder": "Use list_files(location, pattern), or `headrace optimize FOLDER OUTPUT` for images by class.",
     "iter_webdataset_tar": "StreamingDataset opens WebDataset shards as they are.",
     "index_parquet_dataset index_hf_dataset": "Delete the call: StreamingDataset needs no index for Parquet.",

@@ -1,17 +1,20 @@
 """Reads from S3 through presigned URLs, for a third of the processor time that `get_object` takes.
 
-boto3 signs an object's URL once, and its ranges are then plain GETs. A request that is refused is left to boto3, which
-knows what to make of it.
+boto3 presigns one URL in a bucket, which settles the endpoint, the region and the headers. Other objects' URLs differ
+only in their path and signature. A request that is refused is left to boto3, which knows what to make of it.
 """
 
+import hashlib
+import hmac
 import os
 import re
 import ssl
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
 from botocore.httpsession import get_cert_path
 
@@ -20,7 +23,7 @@ from headrace.storage.stores.web import Connections, trusting
 
 # boto3 renews credentials ten minutes before they expire, so a URL that is used for less does not outlive them.
 _SECONDS_IN_USE, _SECONDS_VALID = 240, 1200
-_MOST_URLS = 8192
+_MOST_URLS, _ANY_KEY = 8192, "key"
 _MOST_FAILURES = 4
 _LONGEST_ERROR_BYTES = 1 << 16
 
@@ -32,12 +35,50 @@ class Answer(NamedTuple):
     """Its `Content-Range`."""
 
 
+class _Template:
+    """Signs as the S3 API reference says, in "Authenticating Requests: Using Query Parameters"."""
+
+    def __init__(self, url: str, headers: dict[str, str], secret: str) -> None:
+        parts = urlsplit(url)
+        query = dict(
+            each.partition("=")[::2] for each in parts.query.split("&") if not each.startswith("X-Amz-Signature=")
+        )
+        scope, names = unquote(query.get("X-Amz-Credential", "")).split("/")[-4:], query.get("X-Amz-SignedHeaders", "")
+        values = {name.lower(): value for name, value in headers.items()} | {"host": parts.netloc}
+        signed = "".join(f"{name}:{values.get(name)}\n" for name in unquote(names).split(";"))
+        in_order = "&".join(map("=".join, sorted(query.items())))
+        self.headers, self._origin, self._folder = (
+            headers,
+            f"{parts.scheme}://{parts.netloc}",
+            parts.path[: -len(_ANY_KEY)],
+        )
+        self._query = parts.query.partition("&X-Amz-Signature=")[0]
+        self._after_path = f"\n{in_order}\n{signed}\n{unquote(names)}\nUNSIGNED-PAYLOAD"
+        self._before_digest = f"AWS4-HMAC-SHA256\n{query.get('X-Amz-Date')}\n{'/'.join(scope)}\n"
+        self._key = reduce(lambda key, part: hmac.digest(key, part.encode(), "sha256"), scope, f"AWS4{secret}".encode())
+
+    def url(self, key: str) -> str:
+        path = self._folder + quote(key, safe="/~")
+        if not self._query:
+            return self._origin + path
+        digest = hashlib.sha256(f"GET\n{path}{self._after_path}".encode()).hexdigest()
+        signature = hmac.digest(self._key, (self._before_digest + digest).encode(), "sha256").hex()
+        return f"{self._origin}{path}?{self._query}&X-Amz-Signature={signature}"
+
+
 class PresignedReads:
-    def __init__(self, signer: Callable[[str | None], Any], verify: bool | str | None, timeout: float) -> None:
+    def __init__(
+        self,
+        signer: Callable[[str | None], Any],
+        credentials: Callable[[], Any],
+        verify: bool | str | None,
+        timeout: float,
+    ) -> None:
         """`signer` makes a client that signs for a region, or for the usual one."""
         self._signer, self._verify, self._timeout = signer, verify, timeout
         self._clients: dict[str | None, Any] = {}
-        self._signed = lru_cache(_MOST_URLS)(self._sign)
+        self._credentials = credentials
+        self._signed, self._template = lru_cache(_MOST_URLS)(self._sign), lru_cache(self._make_template)
         self._regions: dict[str, str] = {}
         self._failures: dict[str, int] = {}
         """For each bucket, the requests in a row that only boto3 could make."""
@@ -65,7 +106,11 @@ class PresignedReads:
     def _get(self, arguments: Mapping[str, Any], wanted: str | None) -> Answer | None:
         """None if it is refused."""
         region = self._regions.get(arguments["Bucket"])
-        url, headers = self._signed(tuple(arguments.items()), region, int(time.time() // _SECONDS_IN_USE))
+        when = region, int(time.time() // _SECONDS_IN_USE)
+        if template := self._template(tuple({**arguments, "Key": _ANY_KEY}.items()), *when):
+            url, headers = template.url(arguments["Key"]), template.headers
+        else:
+            url, headers = self._signed(tuple(arguments.items()), *when)
         with self._connections().get(url, headers | ({"Range": wanted} if wanted else {}), self._timeout) as answer:
             if answer.status in (200, 206):
                 return Answer(answer.read(), answer.headers.get("ETag"), answer.headers.get("Content-Range"))
@@ -77,12 +122,20 @@ class PresignedReads:
             self._regions[arguments["Bucket"]] = true_region
             return self._get(arguments, wanted)
         self._signed.cache_clear()
+        self._template.cache_clear()
         return None
 
     def _sign(self, arguments: tuple[Any, ...], region: str | None, _: int) -> tuple[str, dict[str, str]]:
         """The URL, and the headers that its signature covers, such as those of SSE-C."""
         url = self._client_for(region).generate_presigned_url("get_object", dict(arguments), _SECONDS_VALID)
         return url, dict(self._last.headers)
+
+    def _make_template(self, arguments: tuple[Any, ...], region: str | None, period: int) -> _Template | None:
+        """None unless it gives the very URL that boto3 does. boto3 takes half a millisecond for each."""
+        url, headers = self._sign(arguments, region, period)
+        secret = self._credentials().get_frozen_credentials().secret_key if "X-Amz-Signature=" in url else ""
+        template = _Template(url, headers, secret)
+        return template if template.url(_ANY_KEY) == url else None
 
     def _client_for(self, region: str | None) -> Any:
         with self._lock:  # A session can't make two clients at once.

@@ -49,6 +49,9 @@ class RemoteStore(Store):
     def _head(self, client: Any, name: str) -> FileInfo:
         raise NotImplementedError
 
+    def quickest_answer(self) -> float:
+        return self._retries.quickest
+
     def read(self, name: str, start: int = 0, stop: int | None = None, *, version: str | None = None) -> bytes:
         if stop is not None and stop <= start:
             return self.read(name, start, start + 1, version=version)[:0]

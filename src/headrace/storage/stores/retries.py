@@ -1,5 +1,6 @@
 """Outlast faults that pass: try again with backoff, and send a hedged request when one straggles."""
 
+import math
 import queue
 import random
 import re
@@ -89,7 +90,7 @@ class Retries:
         self._retry_seconds = seconds(options, "retry_seconds", _RETRY_SECONDS)
         self._has_explicit_timeout = "retry_seconds" in options
         self._soonest_hedge = _SOONEST_HEDGE_SECONDS
-        self.has_answered = False
+        self.has_answered, self.quickest = False, math.inf
         self._paces: deque[float] = deque(maxlen=64)
         self._complained_at: float | None = None
 
@@ -140,6 +141,7 @@ class Retries:
                 outcomes.put(error)
             else:
                 self._paces.append((time.monotonic() - began) / work)
+                self.quickest = min(self.quickest, time.monotonic() - began)
                 outcomes.put((result,))
 
         paces = self._paces.copy()

@@ -121,7 +121,8 @@ class S3Store(BucketStore):
         # Left alone, boto3 presigns with an old signature in some regions.
         signer = partial(make, config=Config(signature_version="s3v4").merge(config))
         verify = self._options.get("verify", core.get_config_variable("ca_bundle"))
-        return _Client(client, PresignedReads(lambda region: signer(region_name=region), verify, stall))
+        reads = PresignedReads(lambda region: signer(region_name=region), session.get_credentials, verify, stall)
+        return _Client(client, reads)
 
     def _diagnose(self, error: Exception) -> Fault:
         if isinstance(error, exceptions.ClientError):
