@@ -372,3 +372,17 @@ def test_a_run_on_pictures_and_compressed_lines_is_killed_and_resumes_on_other_r
         on_ranks(2, fit, bucket, tmp_path / "killed", 10)
     assert torch.load(max(tmp_path.glob("killed/*/*.ckpt")))["global_step"] == 8
     assert on_ranks(3, fit, bucket, tmp_path / "killed")[0] == unbroken
+
+
+def test_folders_as_people_really_have_them(tmp_path):
+    put(tmp_path, {"p/train/cat/a.jpg": png(1), "p/train/cat/B.JPG": png(2), "p/val/cat/c.Jpg": png(3)})
+    assert [each["path"] for each in StreamingDataset(f"{tmp_path}/p/train/**/*.jpg")] == ["cat/B.JPG", "cat/a.jpg"]
+    assert [sorted(each) for each in StreamingDataset(f"{tmp_path}/p/**")] == [["image", "path"]] * 3
+    assert main(["info", f"{tmp_path}/p"]) == 0
+    folder = put(tmp_path / "j", {"a.jsonl": b'{"id": 0}\n{"id": 1, "rare": 2}', "dataset_info.json": b'{"rows": 2}'})
+    for _ in range(2):
+        assert list(StreamingDataset(folder, scan_dir=folder / "scans", columns=["rare"])) == [{}, {"rare": 2}]
+    with pytest.raises(HeadraceError, match=r"has the field 'idd'. They have \['id', 'rare'\]"):
+        StreamingDataset(folder, columns=["idd"])
+    with pytest.raises(HeadraceError, match=r"'a.jsonl' and 'notes.json'.*\*.jsonl"):
+        StreamingDataset(put(folder, {"notes.json": b'{"rows": 2}'}))

@@ -247,7 +247,7 @@ def _value(key: Key, sample: Any) -> Any:
         if not isinstance(sample, Mapping):
             raise _NoValueError(f"it is a {type(sample).__name__}, and has no fields. Give a function of the sample")
         if key not in sample:
-            raise _NoValueError(f"its fields are {brief(list(sample))}")
+            raise _NoValueError("it lacks that field. Give a function of the sample, with a value for that case")
         return sample[key]
     if key is len and isinstance(sample, Mapping):
         try:

@@ -365,10 +365,11 @@ def _replacement(source: Source, index: int, error: Exception, key: int, attempt
         raise blamed(error, failure, f" So did {attempt - 1} others in a row. Check the transform.") from error
     raise_if_system_fault(error)
     # Chosen from the failed sample alone, so that every topology makes the same choice.
-    index = hash_key(key, attempt) % source.count
+    failed, index = index, hash_key(key, attempt) % source.count
     if source.curation:
         index = source.curation.indices(np.array([index]), np.array([key], np.uint64)).item()
-    replaced.append(f"{failure}: {error!r}. Sample {source.stored_index(index)} takes its place.")
+    if index != failed:  # Or else it fails again, and is counted then.
+        replaced.append(f"{failure}: {error!r}. Sample {source.stored_index(index)} takes its place.")
     return index
 
 

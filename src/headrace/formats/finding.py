@@ -25,7 +25,7 @@ _SUFFIXES = {
     "images": "|".join(PICTURE_SUFFIXES),
 }
 _KIND = re.compile(rf"\.({'|'.join(f'(?P<{kind}>{suffixes})' for kind, suffixes in _SUFFIXES.items())})$")
-_NOT_DATA = re.compile(r"(^|/)((readme|license|licence)(\.\w+)?|_success)$")
+_NOT_DATA = re.compile(r"(^|/)((readme|license|licence)(\.\w+)?|_success|dataset_infos?\.json|[0-9a-f]{32}\.scan)$")
 # Hive, Athena and Spark write Parquet under names such as 000000_0, part.10 and part-0.c000.
 _MAY_BE_PARQUET = re.compile(r"((^|/)[^./]+|\.c?\d+|\.snappy)$")
 _OTHER_TOOLS = {
@@ -67,7 +67,7 @@ class Listing:
     @staticmethod
     def of(store: Store, pattern: str | None = None, *, in_place: bool = True) -> "Listing":
         """A pattern that matches no data file takes what is in the folders that it matches."""
-        found = files_in(store, pattern or "**/*", with_sizes=in_place)
+        found = files_in(store, pattern or "**/*", with_sizes=in_place, any_case=True)
         files = list(_until_sure(found, names_a_type(pattern)) if in_place else found)
         more = [*islice(found, 1)]
         rest = chain(more, found) if more else None

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from headrace.errors import brief, log
+from headrace.errors import HeadraceError, brief, log
 from headrace.formats.common.base import ForeignReader, distinct, edges_of, pieces_of
 from headrace.formats.common.decompression import codec_of, unpack
 from headrace.formats.common.faults import BadFileError
@@ -33,6 +34,7 @@ from headrace.system.threads import in_parallel
 
 _ONE_OBJECT_A_LINE = "JSON Lines has one object on each line. For a JSON array, `jq -c '.[]'` makes that."
 _PARTS_AT_ONCE = 8
+_LINES_TO_JUDGE_BY = 5000
 _SECONDS_WORTH_ADVICE = 60
 
 
@@ -90,6 +92,19 @@ class JsonLinesReader(ForeignReader):
             cause = error if isinstance(error, BadFileError) else "it is not valid UTF-8. Save the file as that."
             raise ValueError(f"{self.origin(int(ids[len(rows)]))}: {cause}") from None
         return rows if columns is None else [{name: row[name] for name in columns if name in row} for row in rows]
+
+    def prepare(self, columns: Columns) -> None:
+        """Lines need not have the same fields, so a column is looked for in the first thousands."""
+        fields, start, stop = dict[str, None](), 0, min(len(self), _LINES_TO_JUDGE_BY)
+        while (unknown := [name for name in columns or () if name not in fields]) and start < stop:
+            with suppress(ValueError):
+                fields |= dict.fromkeys(self.read(np.array([start]))[0])
+            start += 1
+        if unknown and fields:
+            raise HeadraceError(
+                f"None of the first {stop:,} lines of {self.url} has the field {brief(unknown[0])}. They have "
+                f"{brief(list(fields))}. If it is only rare, leave columns= out, and pick fields in a transform."
+            )
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:
         parts, firsts, counts = pieces_of(self._edges, starts, stops)

@@ -194,7 +194,14 @@ def _top_folders(url: str, files: FileList) -> list[str]:
             return []
         firsts.append(name)
         place = bisect_left(files, os.fsencode(f"{folder}0"), place, key=lambda file: os.fsencode(file.name))
+    if _are_splits(firsts):
+        log.info(f"The samples of {url} have no label, since its folders are splits. Open one of those for labels.")
+        return []
     return sorted(class_names(firsts))
+
+
+def _are_splits(names: Sequence[str]) -> bool:
+    return {name.partition("/")[0].lower() for name in names} <= _SPLITS and any(name.count("/") > 1 for name in names)
 
 
 def class_names(names: Sequence[str]) -> list[str]:
@@ -204,7 +211,7 @@ def class_names(names: Sequence[str]) -> list[str]:
             f"{brief(loose)} has no class. Give a folder that holds one folder of images for each class."
         )
     classes = [name.partition("/")[0] for name in names]
-    if {name.lower() for name in classes} <= _SPLITS and any(name.count("/") > 1 for name in names):
+    if _are_splits(names):
         found = brief(sorted(set(classes)))
         raise HeadraceError(f"The folders {found} look like splits, not classes. Give one of them as the input.")
     return classes

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from pathlib import PurePosixPath
 from typing import Any
 
 from headrace.errors import HeadraceError, brief
@@ -205,6 +206,9 @@ def _only_kind(listing: Listing, by_kind: dict[str | None, list[FileInfo]]) -> s
     if listing.rest or 2 * len(known.get("images", ())) >= max(count, len(others), 1):
         return "images"
     if "jsonl" in known and len(known["jsonl"]) >= len(others) and known.keys().isdisjoint(("csv", "images")):
+        # A .json beside other JSON Lines is more often a note on them than more of them.
+        if len(examples := {file.name.lower().endswith(".json"): file.name for file in known["jsonl"]}) > 1:
+            raise _several_formats(url, [examples[False], examples[True]])
         return "jsonl"
     if len(known) + bool(others) > 1:
         raise _several_formats(url, [files[0].name for files in (*known.values(), others) if files])
@@ -217,13 +221,13 @@ def _only_kind(listing: Listing, by_kind: dict[str | None, list[FileInfo]]) -> s
     raise HeadraceError(
         f"{url} is not a dataset in a known format. headrace looked for its own {INDEX_NAME}, an {JSON_INDEX} of "
         "LitData or MDS, pictures, and .parquet, .jsonl, .tar, .bin, .idx and .npy files. If each file is one sample, "
-        "name their type, as in /**/*.wav. Or write a dataset with optimize()."
+        "name their type, as in /**/*.wav, or end the location in #files. Or write a dataset with optimize()."
     )
 
 
 def _several_formats(url: str, names: list[str]) -> HeadraceError:
-    examples = " and ".join(map(brief, names))
-    return HeadraceError(f"{url} has files of several formats: {examples}. Choose one kind with a glob, as in /*.tar.")
+    examples, glob = " and ".join(map(brief, names)), brief(f"/**/*{''.join(PurePosixPath(names[0]).suffixes[-2:])}")
+    return HeadraceError(f"{url} has files of several formats: {examples}. Choose one kind with a glob, as in {glob}.")
 
 
 def _folders_above(name: str) -> list[str]:

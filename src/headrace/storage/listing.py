@@ -80,11 +80,13 @@ class Place:
         return (".", rest.removeprefix("local:")) if not start else (folder, rest)
 
 
-def files_in(store: Store, pattern: str = "**/*", *, with_sizes: bool = True) -> Iterator[FileInfo]:
+def files_in(
+    store: Store, pattern: str = "**/*", *, with_sizes: bool = True, any_case: bool = False
+) -> Iterator[FileInfo]:
     """The files that a pattern names, in no order. A list of shards, such as `a-{00..15}.tar`, must be complete.
 
     As in a shell, hidden files are left out unless the pattern has a part that starts with a dot. Local files have a
-    size and a version only `with_sizes`, which is slow for millions.
+    size and a version only `with_sizes`, which is slow for millions. With `any_case`, `*.jpg` takes `.JPG` too.
     """
     if _BRACES.search(pattern) and not _WILDCARD.search(pattern):
         names = _expanded(pattern)
@@ -93,7 +95,7 @@ def files_in(store: Store, pattern: str = "**/*", *, with_sizes: bool = True) ->
                 raise MissingFileError(f"{store.url_of(name)} does not exist. Check the list of shards.")
             yield found
         return
-    matches = matcher(pattern)
+    matches = matcher(pattern, any_case=any_case)
     if isinstance(store, LocalStore):
         for name in filter(matches, _walk(store.root, pattern)):
             # A broken link fails later, by its name.
@@ -109,13 +111,19 @@ def folder_times(root: Path, pattern: str) -> dict[str, float]:
     return times
 
 
-def matcher(pattern: str) -> Callable[[str], object]:
+def matcher(pattern: str, *, any_case: bool = False) -> Callable[[str], object]:
     def translated(part: str) -> str:
         if part.startswith("[") and len(part) > 1:  # One of its characters, or a name that has the brackets.
             return f"(?:{re.escape(part)}|[" + re.sub(r"^!", "^", re.sub(r"[\\\[&~|^]", r"\\\g<0>", part[1:])) + ")"
         return _GLOB_MEANINGS.get(part) or re.escape(part)
 
-    choices = "|".join("".join(map(translated, _GLOB_PARTS.findall(each))) for each in _expanded(pattern))
+    def whole(glob: str) -> str:
+        parts = _GLOB_PARTS.findall(glob)
+        suffix = re.search(r"(?<=\*)\.[^/]*$", glob) if any_case else None
+        cut = len(parts) - len(_GLOB_PARTS.findall(suffix[0] if suffix else ""))
+        return f"{''.join(map(translated, parts[:cut]))}(?i:{''.join(map(translated, parts[cut:]))})"
+
+    choices = "|".join(map(whole, _expanded(pattern)))
     hidden = "" if "/." in f"/{pattern}" else r"(?!(?:.*/)?\.)"
     try:
         return re.compile(f"{hidden}(?:{choices})(?<!/)", re.DOTALL).fullmatch

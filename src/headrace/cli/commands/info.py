@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from headrace.formats.common.base import ForeignReader
+    from headrace.formats.loose import LooseReader
     from headrace.formats.native.reader import NativeReader
     from headrace.formats.opening import open_reader
     from headrace.formats.verify import format_of
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         "data_bytes": sum(segment.nbytes for segment in reader.segments),
         "stored_bytes": None,
         "compression": None,
-        "chunks": len(reader.segments),
+        "chunks": len(reader) if isinstance(reader, LooseReader) else len(reader.segments),
         "classes": reader.classes,
         "types": None,
         "fields": reader.fields and {str(name): list(types) for name, types in reader.fields.items()},
