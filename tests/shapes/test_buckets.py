@@ -1,6 +1,7 @@
 import json
 import logging
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,10 @@ from headrace import (
     StreamingDataset,
     Topology,
 )
+from headrace.order.views import Whole
+from headrace.prefetcher.planner import Planner
+from headrace.prefetcher.work import Order, Target, Work, scheduled_epochs
+from tests.prefetcher.test_pieces import Listener
 from tests.ranks import Layout
 from tests.samples import write
 from tests.shapes.support import documents, loaders_of, named, run, samples_of
@@ -283,3 +288,26 @@ def test_a_resume_may_change_only_the_ramp_ahead(dataset):
     assert run(dataset, 1, state=state, global_batch_size={0: 4, 10: 9})[0].totals.samples == 9
     with pytest.raises(HeadraceError, match="4 samples in step 9"):
         run(dataset, 1, state=state, global_batch_size={0: 4, 9: 9})
+
+
+def test_a_node_fetches_only_the_sample_where_a_step_gives_it_a_neighbours(tmp_path, monkeypatch):
+    def hinted(node):
+        dataset = StreamingDataset(f"local:{tmp_path}", shuffle=True, topology=Topology(node, 8))
+        schedule = StreamingDataLoader(dataset, buckets=Buckets(budget=20_000)).session.schedule
+        order = Order(
+            schedule.stream, schedule.topology, 64, count, partial(scheduled_epochs, schedule), is_regular=False
+        )
+        ids, reader = set(), Listener(cache=None)
+        reader.expect = lambda starts, stops, _: ids.update(
+            n for span in zip(starts, stops, strict=True) for n in range(*span)
+        )
+        planner = Planner(Work(order, {0: Target(reader, Whole([count]), None, 100_000)}))
+        for _ in range(count // 8 // 256):
+            planner.advance(256, 256)
+        return len(ids)
+
+    count = 60_000
+    write(tmp_path, (np.zeros(n, np.uint8) for n in np.random.default_rng(0).integers(1, 100, count)), tokens=True)
+    alone = hinted(3)
+    monkeypatch.setattr("headrace.prefetcher.planner._SHARE_OF_AN_OWN_LANE", 0)
+    assert count / 8 <= alone < 0.85 * hinted(3)

@@ -104,7 +104,7 @@ def test_a_stated_topology_wins_and_is_checked(export):
     assert [batch.tolist() for batch in StreamingDataLoader(range(4), 2, topology=Topology(1, 2))] == [[2, 3]]
     with pytest.raises(HeadraceError, match="rank is 2, but with world_size=2"):
         Topology(2, 2)
-    with pytest.raises(HeadraceError, match="takes a Trainer, a Fabric or a DeviceMesh"):
+    with pytest.raises(HeadraceError, match="takes a Trainer, a Fabric, an Accelerator or a DeviceMesh"):
         Topology.detect("ddp")
 
 

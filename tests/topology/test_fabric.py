@@ -178,5 +178,5 @@ def test_skipping_inside_the_loop(data):
 
 
 def test_on_takes_only_a_fabric(data):
-    with pytest.raises(HeadraceError, match="takes a Fabric, not a str"):
+    with pytest.raises(HeadraceError, match="takes a Fabric or an Accelerator, not a str"):
         loader_of(data).on("cuda")
