@@ -266,7 +266,7 @@ def test_split(low):
         ("both[0].subset([1])", "select(indices)"),
         ("both[0].state_dict()", "StreamingDataLoader"),
         ("from headrace import optimize, Machine", 'executor="ray"'),
-        ("from headrace import StreamingRawDataset", "list_files(location)"),
+        ("from headrace import StreamingRawDataset", "Give StreamingDataset a pattern"),
         ("from headrace.streaming import Cache", "optimize()"),
         ("from headrace.streaming.resolver import Dir", "cache_dir="),
     ],

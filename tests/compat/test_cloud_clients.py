@@ -8,16 +8,14 @@ import botocore
 import pytest
 import requests
 from botocore import handlers
-from botocore.httpsession import URLLib3Session
 
 from headrace.compat import botocore as private
 from headrace.compat.google import session_of
 from tests.servers import S3_LOGIN
 
 
-def test_a_client_has_its_connections_and_their_tls_context():
+def test_a_client_has_its_tls_context():
     client = boto3.client("s3", endpoint_url="https://127.0.0.1:1", **S3_LOGIN)
-    assert isinstance(private.connections_of(client), URLLib3Session)
     assert isinstance(private.tls_context_of(client), ssl.SSLContext)
 
 

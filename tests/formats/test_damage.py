@@ -194,7 +194,7 @@ def test_an_index_as_an_editor_saves_it(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["notes.doc"], "looked for its own index.headrace, an index.json of LitData or MDS, and .parquet, .tar"),
+        (["notes.doc"], "looked for its own index.headrace, an index.json of LitData or MDS, pictures, and .parquet"),
         (["chunk-0-0.bin"], "without the index.json"),
         (["a/shard.00000.mds.zstd"], "without the index.json"),
         (["0.tar", "0.parquet"], "Choose one kind with a glob"),
@@ -211,13 +211,12 @@ def test_folders_that_are_no_dataset(tmp_path, files, message):
         StreamingDataset(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["c4-00000.json.zst", "cat/0.JPG"])
-def test_files_without_an_index_get_a_command_that_works(tmp_path, name):
+@pytest.mark.parametrize("name", ["rows.csv.zst", "notes/0.TXT"])
+def test_rows_and_texts_get_a_command_that_works(tmp_path, name):
     path = tmp_path / "it's $HOME" / name
     path.parent.mkdir(parents=True)
-    image = writers.image_file(writers.picture(0), "JPEG")
-    path.write_bytes(image if name.endswith("JPG") else zstandard.compress(b'{"text": "weir"}\n'))
-    with pytest.raises(HeadraceError, match="no index") as caught:
+    path.write_bytes(b"weir" if name.endswith("TXT") else zstandard.compress(b"text\nweir\n"))
+    with pytest.raises(HeadraceError, match="can't be read in place") as caught:
         StreamingDataset(tmp_path / "it's $HOME")
     _, *arguments, _ = shlex.split(str(caught.value).splitlines()[-1])
     assert main([*arguments, str(tmp_path / "out"), "--num-workers", "0"]) == 0

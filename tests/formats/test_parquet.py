@@ -18,8 +18,8 @@ def test_files_folders_and_globs(tmp_path):
     writers.parquet(tmp_path / "a" / "empty.parquet", pa.table({"id": pa.array([], pa.int64())}))
     for other in ("README.md", "a/_SUCCESS", "a/._0.parquet", "dataset_info.json"):
         (tmp_path / other).write_text("not data")
-    wanted = {"": [0, 1, 2, 3, 4], "/a/": [0, 1, 2], "/a/0.parquet": [0, 1], "/*/*.parquet": [0, 1, 3], "/b [x]": [3]}
-    wanted |= {"/**/[12].*": [2, 3], "/c.parquet": [4], "/a/{0,empty}.parquet": [0, 1]}
+    wanted = {"": [0, 1, 2, 3, 4], "/a/": [0, 1, 2], "/a/0.parquet": [0, 1], "/*/*.parquet": [0, 1, 2, 3]}
+    wanted |= {"/b [x]": [3], "/**/[12].*": [2, 3], "/c.parquet": [4], "/a/{0,empty}.parquet": [0, 1]}
     assert {end: [row["id"] for row in everything(f"{tmp_path}{end}")] for end in wanted} == wanted
 
 

@@ -289,7 +289,9 @@ def test_it_sees_credentials_that_were_set_after_it_started(local, s3_folder, be
     stream = from_loader(StreamingDataset(folder.url, storage_options={"endpoint_url": folder.endpoint}))
     next(stream)
     assert downloaded_by_prefetcher() > before
-    assert {request.headers["X-Amz-Security-Token"] for request in proxy.requests} == {"later"}
+    signed = [request.headers["X-Amz-Security-Token"] or request.path for request in proxy.requests]
+    assert signed
+    assert all(each == "later" or "X-Amz-Security-Token=later" in each for each in signed)
     assert prefetcher() == first
 
 

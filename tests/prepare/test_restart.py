@@ -9,8 +9,8 @@ import pytest
 from headrace import HeadraceError, StreamingDataset, TokensLoader, optimize
 from headrace.formats.native.index import INDEX_NAME
 from headrace.prepare.output.destination import JOB_NAME, JOURNAL
+from headrace.storage.stores.buckets import BucketStore
 from headrace.storage.stores.local import LocalStore
-from headrace.storage.stores.remote import BucketStore
 from tests.prepare.support import contents, killed_at, read_all, reader_of, start_script, strays
 from tests.storage.waiting import wait_until
 
