@@ -29,7 +29,8 @@ TEST_TOOLS = ("pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "psutil>=
 XLA_ON_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v4-8"}
 # uv installs no bytecode, and tests that start interpreters should not each compile torch anew.
 KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
-LOWER_BOUND_TESTS = (
+# Those that depend most on the releases of torch and Lightning.
+CORE_TESTS = (
     "tests/making/test_beside_torch.py",
     "tests/making/test_private_names.py",
     "tests/lightning/test_resume.py",
@@ -70,6 +71,14 @@ def borrowing(session, name, lender, *installs):
     (packages,), (borrowed,) = (each.parent.glob("lib/*/site-packages") for each in (tools, lender))
     (packages / "base.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
     return environment(session, name, *installs)
+
+
+def fresh_environment(session, name, python, *arguments):
+    """The interpreter of an environment that uv resolves anew on each run."""
+    folder = ENVIRONMENTS / name
+    session.run("uv", "venv", "--clear", "--python", python, str(folder))
+    session.run("uv", "pip", "install", "--quiet", "--python", str(folder / "bin" / "python"), *arguments)
+    return str(folder / "bin" / "python")
 
 
 _development = []
@@ -185,15 +194,22 @@ def xla(session):
 
 
 @nox.session(python=False)
+def newest(session):
+    """The newest Lightning, torch and transformers, so that a change in the private names that we use shows at once."""
+    wanted = "-e", ".[cli,images,transformers]", "pytest-xdist", *TEST_TOOLS
+    python = fresh_environment(session, "newest", sys.executable, "--upgrade", *wanted)
+    tests = session.posargs or (*CORE_TESTS, "tests/compat", "tests/trainers/test_transformers.py", "-k", "not google")
+    session.run(python, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *tests, env=KEEP_BYTECODE)
+
+
+@nox.session(python=False)
 def lower_bounds(session):
     """The oldest Python, and the oldest release of each dependency that pyproject.toml allows."""
     python = find_python(OLDEST_PYTHON)
     if python is None or not shutil.which("uv"):
         session.skip(f"This needs uv, and Python {OLDEST_PYTHON} on the PATH or in pyenv.")
-    folder = ENVIRONMENTS / "lower_bounds"
-    inside = str(folder / "bin" / "python")
-    session.run("uv", "venv", "--clear", "--python", python, str(folder))
     # Lightning 2.2.0 imports pkg_resources, which setuptools has since dropped.
-    wanted = ("-e", ".[images]", "setuptools>=70,<81", *TEST_TOOLS)
-    session.run("uv", "pip", "install", "--quiet", "--python", inside, "--resolution", "lowest-direct", *wanted)
-    session.run(inside, "-m", "pytest", *(session.posargs or LOWER_BOUND_TESTS), env=KEEP_BYTECODE)
+    wanted = "-e", ".[images]", "setuptools>=70,<81", "pytest-xdist>=3.5", *TEST_TOOLS
+    inside = fresh_environment(session, "lower_bounds", python, "--resolution", "lowest-direct", *wanted)
+    tests = session.posargs or CORE_TESTS
+    session.run(inside, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *tests, env=KEEP_BYTECODE)

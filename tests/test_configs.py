@@ -1,12 +1,14 @@
 """Every file in configs/, on the CPU. tests/xla runs the one for TPUs on XLA too."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from headrace.cli import main
 from tests.samples import write
@@ -60,6 +62,24 @@ def test_the_same_command_starts_and_resumes(name, tmp_path):
         assert {each.name for each in (tmp_path / folder).glob("*.ckpt")} == {"last.ckpt", f"epoch=0-step={steps}.ckpt"}
         state = torch.load(tmp_path / folder / "last.ckpt")["headrace"]["loaders"][0]
         assert (state["step"], state["offset"]) == (steps, steps * global_batch)
+
+
+def test_the_vertex_job_spec_runs_its_command_on_every_replica(tmp_path):
+    def replica():
+        program, script, *arguments = (*container["command"], *container["args"])
+        assert program == "python"
+        arguments = [
+            each.replace("gs://YOUR-BUCKET", "data").replace("=configs", f"={ROOT}/configs") for each in arguments
+        ]
+        changes = *ON_CPU, "--trainer.devices=1", "--trainer.max_steps=2", "--trainer.callbacks.every_n_train_steps=2"
+        return runpy.run_path(str(ROOT / script))["main"]([*arguments, *changes]).trainer.world_size
+
+    pools = yaml.safe_load((ROOT / "examples/vertex_job.yaml").read_text())["workerPoolSpecs"]
+    container, nodes = pools[0]["containerSpec"], vertex_nodes(sum(pool["replicaCount"] for pool in pools))
+    assert pools[1]["containerSpec"] == container
+    assert in_processes([node | {"AIP_CHECKPOINT_DIR": tmp_path / "saved"} for node in nodes], replica) == [3] * 3
+    assert torch.load("saved/last.ckpt")["headrace"]["loaders"][0]["offset"] == 96
+    assert 48 % sum(pool["replicaCount"] * pool["machineSpec"]["acceleratorCount"] for pool in pools) == 0
 
 
 def test_two_commands_resume_a_curated_run_without_the_samples_of_some_steps():

@@ -1,4 +1,4 @@
-"""Every script in examples/. tests/test_configs.py runs those of the configs, and tests/trainers litgpt's."""
+"""The scripts in examples/. tests/test_recipes.py, tests/test_configs.py and tests/trainers run the others."""
 
 import importlib
 import json
@@ -30,6 +30,7 @@ def run(name, *arguments):
 def test_every_example_is_run_by_a_test():
     names = {"aspect_ratios", "fine_tune", "image_text", "prepare_text", "pretrain_fabric"}
     names |= {"curate", "litgpt_data", "pretrain_mesh", "token_noise", "train_from_config"}
+    names |= {"classify_images", "forecast", "pretrain_mixture", "segment", "speech", "tabular"}
     assert {each.stem for each in (ROOT / "examples").glob("*.py")} == names
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from headrace.prepare.optimize import optimize
     from headrace.topology import Topology
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {

@@ -25,7 +25,13 @@ log.addHandler(_UnlessConfigured())
 
 
 class HeadraceError(Exception):
-    """Something that the user can mend. The message names the cause and the fix."""
+    """Something that the user can fix. The message names the cause and the fix.
+
+    Example:
+        >>> Topology(rank=2, world_size=2)
+        Traceback (most recent call last):
+        headrace.errors.HeadraceError: rank is 2, but with world_size=2 it must be below that.
+    """
 
 
 class HeadraceWarning(UserWarning):

@@ -1,5 +1,6 @@
 """Run by `nox -s trainers`."""
 
+import doctest
 import json
 import os
 import re
@@ -266,10 +267,9 @@ def test_the_manuals_code_runs(data, tmp_path, monkeypatch):
     def page():
         names = {"model": model_of(), "transformers": transformers, "PadCollate": PadCollate, "Buckets": Buckets}
         blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/trainers.md").read_text(), re.MULTILINE | re.DOTALL)
-        exec(
-            "".join(code for code in blocks if "StreamingTrainer" in code),
-            names | {"StreamingDataset": StreamingDataset},
-        )
+        names |= {"StreamingDataset": StreamingDataset}
+        exec("".join(code for code in blocks if "StreamingTrainer" in code), names)
+        exec(doctest.script_from_examples(StreamingTrainer.__doc__), names | {"model": model_of()})
         return sorted(os.listdir("runs"))
 
     monkeypatch.chdir(tmp_path)

@@ -90,7 +90,14 @@ class CatalogDataset(StoredByArguments, IterableDataset[Any]):
         return OwnSamples(plan, topology, shared)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that plain iteration gives, in place of counting. `StreamingDataLoader` does not use it."""
+        """Choose the epoch that plain iteration gives, in place of counting. `StreamingDataLoader` does not use it.
+
+        Example:
+            >>> dataset = StreamingDataset("rows", shuffle=True)
+            >>> dataset.set_epoch(3)
+            >>> list(dataset) == list(dataset)
+            True
+        """
         if accelerate.is_wrapping():  # It calls this on every rank, before any of them reads or waits.
             _refuse_second_sharding(self._headrace_catalog().preferences.topology or Topology.detect())
         self._headrace_shared.set_epoch(whole_number("epoch", epoch, least=0, most=_MAX_EPOCH), USER)

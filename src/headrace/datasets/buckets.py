@@ -17,8 +17,7 @@ MAX_BUCKETS = 1024
 class Buckets:
     """Makes each step of samples that are alike, so that all ranks do equal work in few shapes.
 
-    Example:
-        `Buckets(budget=65_536)` batches by length, `Buckets("shape")` by a field's value, and `Buckets()` by source.
+    `Buckets(budget=65_536)` batches by length, `Buckets("shape")` by a field's value, and `Buckets()` by source.
 
     Args:
         by: A field's name, `len`, a function of the stored sample, or an array with a value for each sample. With
@@ -29,7 +28,13 @@ class Buckets:
         budget: Chooses the sizes, so that size times bound stays within it for a whole step. Unless they are given, it
             chooses up to 32 bounds too.
         device_budget: The same limit for one batch on one device. Steps are accumulated from as many as that takes.
-        multiple_of: A budget's sizes are rounded down to a multiple of this, so that 8 ranks get equal shares.
+        multiple_of: A budget's sizes are rounded down to a multiple of this. The default gives equal shares to 8 GPUs.
+
+    Example:
+        >>> documents = StreamingDataset("documents")
+        >>> loader = StreamingDataLoader(documents, buckets=Buckets(budget=64), collate_fn=PadCollate())
+        >>> all(batch.numel() <= 64 for batch in loader)
+        True
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.

@@ -11,6 +11,7 @@ from headrace.arguments import one_of, optional_number
 from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets.base import CatalogDataset, catalog_of
 from headrace.datasets.columns import column_of
+from headrace.datasets.describing import describe_mixture
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog, Preferences, Source, StoredSource, checked_name
 from headrace.datasets.transforms import Transform, as_functions
@@ -52,6 +53,10 @@ class _Mixture(CatalogDataset):
         kind = CombinedStreamingDataset if isinstance(self, CombinedStreamingDataset) else ParallelStreamingDataset
         self._headrace_init_again(kind.__init__, stored["arguments"], stored["own"])
 
+    def __repr__(self) -> str:
+        catalog = vars(self).get("_headrace_mixture")  # One from a checkpoint has none until it is used.
+        return f"<{type(self).__name__}: {describe_mixture(catalog) if catalog else 'not opened'}>"
+
     def __getitem__(self, index: Any) -> Any:
         raise HeadraceError("A mixture has no stored order to index. Index a source, or use loader.batch_at(step).")
 
@@ -64,11 +69,20 @@ class CombinedStreamingDataset(_Mixture):
         weights: The share of each source in every batch, in a list or by name. A small source wraps around,
             reshuffled, and a large one goes on in the next epoch. `{step: weights}` changes them during the run.
             Without weights, every sample comes once an epoch.
-        interpolate: "linear" or "cosine" anneals from one step's weights to the next. By default they jump.
-        weight_by: With "tokens", the weights are shares of the tokens, and not of the samples.
+        interpolate: "linear" or "cosine" anneals from one step's weights to the next. By default they jump, so that
+            the mix at each step is one that you wrote down.
+        weight_by: With "tokens", the weights are shares of the tokens. The default, "samples", needs no lengths read.
         seed: By default, that of the first source that has one, or else 42.
-        epoch_size: With weights, the samples in an epoch. By default, the sum of the sources' lengths.
+        epoch_size: With weights, the samples in an epoch. By default it is the sum of the sources' lengths, so that
+            adding weights doesn't change the length of a run.
         batching_method: LitData's "per_stream" means `buckets=Buckets()` for any loader that is given none.
+
+    Example:
+        >>> rows = StreamingDataset("rows")
+        >>> sources = {"low": rows.select(range(50)), "high": rows.select(range(50, 100))}
+        >>> mixture = CombinedStreamingDataset(sources, weights={"low": 3, "high": 1}, epoch_size=1024)
+        >>> round(sum(sample["id"] < 50 for sample in mixture) / len(mixture), 2)
+        0.75
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
@@ -109,8 +123,14 @@ class ParallelStreamingDataset(_Mixture):
 
     Args:
         datasets: The sources.
-        epoch_size: The tuples in an epoch. By default, the length of the shortest source.
+        epoch_size: The tuples in an epoch. By default it is the length of the shortest source, as with `zip`.
         transform: Applied to each tuple, after the sources' own transforms.
+
+    Example:
+        >>> pairs = ParallelStreamingDataset([StreamingDataset("rows"), StreamingDataset("documents")])
+        >>> row, document = next(iter(pairs))
+        >>> row["id"], document.tolist()
+        (0, [1])
     """
 
     __module__ = "headrace"

@@ -37,8 +37,11 @@ def get_sample_info() -> SampleInfo:
     """The sample that the calling transform or `__getitem__` is working on, or the batch in a batch transform.
 
     Example:
-        def add_caption(sample):
-            return {**sample, "caption": captions[get_sample_info().index]}
+        >>> captions = [f"picture {number}" for number in range(100)]
+        >>> def add_caption(sample):
+        ...     return {**sample, "caption": captions[get_sample_info().index]}
+        >>> StreamingDataset("rows", transform=add_caption).select([42])[0]["caption"]
+        'picture 42'
     """
     if _running.scope is None:
         raise HeadraceError(

@@ -40,11 +40,17 @@ def train_test_split(
     Args:
         dataset: A `StreamingDataset`, or a view of one.
         splits: The fraction for each part. They may add up to less than 1.
-        seed: Decides which samples go where.
+        seed: Decides which samples go where. It is apart from the run's seed, so that all runs share one split.
         stratify: A key as for `column`, or an array. Each of its values is divided by the same fractions.
         groups: The same. All samples with one value, such as a patient or a video, go to one part.
         max_block: Large data is dealt out in blocks of up to so many consecutive samples. Longer ones make a small
-            part cheaper to download, and can take a whole class from sorted data. 256 gives the split of release 0.1.
+            part cheaper to download, and can take a whole class from sorted data, so the default is short. 256
+            gives the split of release 0.1.
+
+    Example:
+        >>> train, val = train_test_split(StreamingDataset("rows"), [0.8, 0.2], stratify="label")
+        >>> len(train), len(val)
+        (80, 20)
     """
     if not isinstance(dataset, StreamingDataset):
         fix = (

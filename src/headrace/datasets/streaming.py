@@ -15,6 +15,7 @@ from headrace.compat.litdata.arguments import with_litdata_arguments
 from headrace.datasets import subclassing
 from headrace.datasets.base import CatalogDataset
 from headrace.datasets.curating import blocks_in_place
+from headrace.datasets.describing import describe_source
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sample_info import IndexScope
 from headrace.datasets.sources import Catalog, StoredSource, checked_name
@@ -37,27 +38,40 @@ AnyDataset = TypeVar("AnyDataset", bound="StreamingDataset")
 
 
 class StreamingDataset(Viewable):
-    """A stored dataset. `len` counts all its samples, on every rank, and indexing goes by stored order.
+    """A dataset in a folder or a bucket, in any format that headrace reads.
+
+    `len` counts all its samples, on every rank, and indexing goes by stored order. A subclass's own `__getitem__` and
+    `__len__` count the whole dataset, also under a view, as under torch's `Subset`.
 
     Args:
-        input_dir: A folder or URL.
-        item_loader: `TokensLoader(block_size)` reads documents of tokens as blocks.
-        shuffle: True, False or a `Shuffle`. A loader's own value wins, here and for `seed` and `drop_last`.
-        seed: Decides the order and every random transform. 42 by default.
-        drop_last: Whether to leave out an epoch's last, partial step. By default, only when shuffling.
+        input_dir: A folder, file, pattern or URL.
+        item_loader: `TokensLoader(block_size)` reads documents of tokens as blocks. By default, samples come whole.
+        shuffle: True, False or a `Shuffle`. By default the loader decides, so that one dataset can serve training and
+            evaluation. A loader's own value always wins, here and for `seed` and `drop_last`.
+        seed: Decides the order and every random transform. It is 42 by default, since all ranks must agree on it.
+        drop_last: Whether to leave out an epoch's last, partial step. By default that happens only when shuffling, so
+            that training has equal steps and evaluation sees every sample.
         transform: A callable on the sample, a list of them, or `{field: callable}`.
-        columns: The fields to decode, for dict samples.
+        columns: The fields to decode, for dict samples. By default, all of them.
         subsample: The fraction of the samples to use. Above 1, they repeat.
-        on_error: "replace" puts another sample in the place of one whose decoding or transform raises.
-        allow_pickle: Allow pickled fields in other tools' formats. Loading them can run any code.
-        name: Identifies the dataset in a mixture's state.
+        on_error: "replace" puts another sample in the place of one whose decoding or transform raises. The default is
+            to raise, so that a bug in a transform can't go unnoticed.
+        allow_pickle: Allow pickled fields in other tools' formats. It is off because loading them can run any code.
+        name: Identifies the dataset in a mixture's state. Without one, the dataset is known by its content.
         topology: The ranks to shard over, if not those that are detected. `Topology()` turns sharding off.
-        cache_dir: Where downloaded and decompressed data is kept.
-        max_cache_size: A limit for that cache, such as "100GB".
-        scan_dir: A shared folder or URL that keeps scans, such as those of JSON Lines, for other nodes and runs.
-        storage_options: Settings for the store, such as `{"endpoint_url": ...}`.
+        cache_dir: Where downloaded and decompressed data is kept. The default is the user's cache folder, so that all
+            jobs on a node share it.
+        max_cache_size: A limit for that cache, such as "100GB". The default is half of the free disk space, which
+            leaves room for checkpoints.
+        scan_dir: A shared folder or URL that keeps scans, such as those of JSON Lines, for other nodes and runs. By
+            default each node scans for itself, since reading never writes into a dataset.
+        storage_options: Settings for the store, such as `{"endpoint_url": ...}`. By default they come from the
+            environment, as for the store's own client.
 
-    A subclass's own `__getitem__` and `__len__` count the whole dataset, also under a view, as under torch's `Subset`.
+    Example:
+        >>> dataset = StreamingDataset("rows", columns=["id", "label"])
+        >>> len(dataset), dataset[13]
+        (100, {'id': 13, 'label': 3})
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
@@ -154,8 +168,10 @@ class StreamingDataset(Viewable):
     def __repr__(self) -> str:
         if STORED in vars(self):
             return f"<{type(self).__name__} {vars(self)[STORED]['arguments']['input_dir']}>"
-        source = self._headrace_rows()
-        return f"<{type(self).__name__} {source.label}: {source.count:,} samples {source.form}".rstrip() + ">"
+        if "_headrace_source" not in vars(self) or "_headrace_is_unfinished" in vars(self):
+            return object.__repr__(self)
+        operations = [operation for operation, _ in self._headrace_views]
+        return f"<{type(self).__name__}: {describe_source(self._headrace_rows(), operations)}>"
 
     @property
     def _headrace_indexes_itself(self) -> bool:

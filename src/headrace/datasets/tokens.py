@@ -21,12 +21,20 @@ class TokensLoader:
     Args:
         block_size: When reading, the number of tokens in a sample. Blocks run across documents, so only the
             dataset's last partial block goes unused. Without it, a sample is a whole document.
-        boundaries: When reading, also give each block's `position_ids` and `document_ids`.
+        boundaries: When reading, also give each block's `position_ids` and `document_ids`. It is off by default,
+            since they take longer to make than the tokens do.
         packing: With "best_fit", `optimize` packs whole documents into blocks of `block_size` and pads the rest.
-        too_long: What packing does with a document that is longer than a block: "split", "truncate" or "drop".
+            By default documents lie end to end, which needs no padding and leaves the block size open.
+        too_long: What packing does with a document that is longer than a block: "split", "truncate" or "drop". The
+            default, "split", loses no token.
         pad_values: The token that packing pads with, or one for each column, as in
             `{"input_ids": 0, "labels": -100}`. By default it is 0, but -100 for a column named `labels`, so that the
             loss leaves padding out. Unsigned labels then become int64.
+
+    Example:
+        >>> block = StreamingDataset("documents", item_loader=TokensLoader(6, boundaries=True))[0]
+        >>> block["input_ids"].tolist(), block["position_ids"].tolist()
+        ([1, 2, 2, 3, 3, 3], [0, 0, 1, 0, 1, 2])
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.

@@ -42,16 +42,26 @@ class Viewable(CatalogDataset):
     """The calls that made this view."""
 
     def column(self, key: Key) -> Array:
-        """A value for each sample of this view, before any transform, as in `dataset.column("label")`.
+        """A value for each sample of this view, before any transform.
 
         Args:
             key: A field's name, `len` for a document's tokens, or a function of the stored sample. The first two are
                 read once on each node, and kept in its cache.
+
+        Example:
+            >>> StreamingDataset("rows").column("label")[8:12].tolist()
+            [8, 9, 0, 1]
         """
         return column_of(self._headrace_rows(), key)
 
     def select(self: Viewed, indices: Iterable[int]) -> Viewed:
-        """A view of the samples with these indices, or where a boolean mask is true. They stay in stored order."""
+        """A view of the samples with these indices, or where a boolean mask is true. They stay in stored order.
+
+        Example:
+            >>> rows = StreamingDataset("rows")
+            >>> len(rows.select(rows.column("label") == 7))
+            10
+        """
         source = self._headrace_rows()
         source.require_no_weights("select()")
         ascending = _checked_indices("select()", indices, source.count, f"this view of {source.label}")
@@ -70,13 +80,17 @@ class Viewable(CatalogDataset):
         return self._headrace_view("selected", indices=shared(source.reader.cache, ascending))
 
     def join(self: Viewed, other: Any, *, on: str | None = None) -> Viewed:
-        """A view whose samples also have the other's fields, as in `dataset.join({"score": scores})`.
+        """A view whose samples also have the other's fields.
 
         Fields of the same name are replaced. The order stays the same, so a join can be added at a resume.
 
         Args:
             other: A location, a `StreamingDataset`, or `{name: array}`.
             on: A field that both have. Without it, the other has a row for each sample of this view.
+
+        Example:
+            >>> int(StreamingDataset("rows").join({"score": range(100, 200)})[5]["score"])
+            105
         """
         source = self._headrace_rows()
         source.require_stored_rows("join()")
@@ -96,13 +110,18 @@ class Viewable(CatalogDataset):
         return self._headrace_view("joined", side=other, matches=matches, on=on, is_bare=is_bare)
 
     def resample(self: Viewed, weights: Any = None, *, balance: Any = None) -> Viewed:
-        """A view of the same length, in which samples come by their weights, as in `dataset.resample(balance="label")`.
+        """A view of the same length, in which samples come by their weights.
 
         The counts are drawn afresh for each pass. It is shuffled unless the dataset or its loader says otherwise.
 
         Args:
             weights: A number for each sample of this view, or a key that gives one.
             balance: A key, or an array. Each of its values gets an equal share, which `weights` then divide.
+
+        Example:
+            >>> rows = StreamingDataset("rows")
+            >>> {sample["label"] for sample in rows.resample(1.0 * (rows.column("label") == 7))}
+            {7}
         """
         source = self._headrace_rows()
         if source.resampling:
@@ -120,7 +139,7 @@ class Viewable(CatalogDataset):
         return self._headrace_view("resampled", edges=shared(cache, weight_edges(shares)), classes=numbers)
 
     def exclude(self: Viewed, indices: Iterable[int] = (), *, documents: Iterable[int] = ()) -> Viewed:
-        """A view that never gives these samples, as in `dataset.exclude([17, 4051])`. The list may grow at a resume.
+        """A view that never gives these samples. The list may grow at a resume.
 
         In training, a neighbour stands in for each, so every other sample stays at its step. Evaluation leaves them
         out. `len`, indexing and `column` don't change.
@@ -128,6 +147,10 @@ class Viewable(CatalogDataset):
         Args:
             indices: Stored indices, as `get_sample_info().index` and `headrace show` give them.
             documents: The stored indices of documents. Every block or window that touches one is excluded.
+
+        Example:
+            >>> [sample["id"] for sample in StreamingDataset("rows").exclude([1, 2])][:3]
+            [0, 3, 4]
         """
         source = self._headrace_rows()
         reader, stored = source.reader, source.view.root
@@ -143,12 +166,16 @@ class Viewable(CatalogDataset):
         return self._headrace_view("excluding", indices=table, names_blocks=names_blocks)
 
     def windows(self: Viewed, length: int, *, stride: int = 1, groups: Any = None) -> Viewed:
-        """A view in which each `length` consecutive rows are one sample, as in `dataset.windows(96, groups="sensor")`.
+        """A view in which each `length` consecutive rows are one sample.
 
         Args:
             length: The rows in a window. Every field gets a leading axis of this size.
-            stride: The rows from one window's start to the next.
+            stride: The rows from one window's start to the next. The default gives every possible window.
             groups: A key, or an array. No window crosses a change of its value.
+
+        Example:
+            >>> StreamingDataset("rows").windows(3, stride=2)[1]["id"].tolist()
+            [2, 3, 4]
         """
         source = self._headrace_to_cut("windows()")
         length, stride = whole_number("length", length, most=_LONGEST_WINDOW), whole_number("stride", stride)
@@ -168,9 +195,13 @@ class Viewable(CatalogDataset):
         too_long: str = "split",
         pad_values: int | Mapping[str, int] | None = None,
     ) -> Viewed:
-        """This view's documents as blocks of tokens, as in `documents.select(mask).blocks(2048, packing="best_fit")`.
+        """This view's documents as blocks of tokens.
 
         The arguments are those of `TokensLoader`. A field that is one number for a document is repeated for each token.
+
+        Example:
+            >>> StreamingDataset("documents").blocks(4)[0].tolist()  # The documents are [1], [2, 2], [3, 3, 3] ...
+            [1, 2, 2, 3]
         """
         self._headrace_to_cut("blocks()")
         size = whole_number("block_size", block_size)

@@ -23,5 +23,10 @@ class DataMonitor(DataMonitorBase, Callback):  # type: ignore[misc]
 
 
 def callbacks() -> list[Callback]:
-    """The callback that keeps loaders' positions. Where headrace is installed, a Trainer gets it by itself."""
+    """The callback that keeps loaders' positions. Where headrace is installed, a Trainer gets it by itself.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(callbacks=headrace.lightning.callbacks())
+    """
     return [ExactResume()]

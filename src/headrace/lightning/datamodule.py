@@ -18,6 +18,7 @@ from headrace.arguments import optional_number, step_number, true_or_false, whol
 from headrace.compat.lightning import redact_hyperparameters
 from headrace.datasets.base import CatalogDataset, catalog_of
 from headrace.datasets.buckets import Buckets
+from headrace.datasets.describing import describe_given, listed
 from headrace.datasets.map_style import is_dataset
 from headrace.datasets.mixtures import CombinedStreamingDataset, check_weight_options
 from headrace.datasets.planning import checked_preferences
@@ -73,6 +74,8 @@ class _TransformingLoader(StreamingDataLoader):
 class DataModuleBase(StoredByArguments):
     """Streams datasets into a Trainer, on any topology, and resumes exactly from `ckpt_path=`.
 
+    Arguments that it shares with `StreamingDataset` or `CombinedStreamingDataset` have the same defaults as there.
+
     Args:
         train: A path or URL, a dataset, or a list or dict of them to mix.
         val: The same. A list gives several validation sets, and so for `test` and `predict`.
@@ -82,12 +85,13 @@ class DataModuleBase(StoredByArguments):
         global_batch_size: The samples in an optimizer step, over all ranks and accumulated batches, or `{step: size}`
             for a ramp. Beside it, `batch_size` is the most for one device, and decides the accumulation.
         buckets: A `Buckets`, to make each step of samples that are alike. Evaluation uses it too.
-        eval_batch_size: One rank's batch outside training. By default, as in training.
-        num_workers: Processes for each loader. By default, from the CPUs that this rank has.
-        shuffle: True, False or a `Shuffle`, for training. True unless the dataset says otherwise.
+        eval_batch_size: One rank's batch outside training. By default it is the training's, which is known to fit.
+        num_workers: Processes for each loader. By default, this rank's CPUs less one for the training loop, up to 8.
+        shuffle: True, False or a `Shuffle`, for training. It is on unless the dataset says otherwise, since stored
+            data is often sorted.
         seed: Decides the order and every random transform. By default, the value of `seed_everything`, or else 42.
         seed_samples: False saves the time of seeding the generators for each sample. It is for transforms that draw
-            nothing, or only from `get_sample_info().rng`.
+            nothing, or only from `get_sample_info().rng`. The default keeps any random transform exact on a resume.
         train_transform: A callable on the sample, a list of them, or `{field: callable}`.
         eval_transform: The same, outside training.
         train_batch_transform: Runs in the worker on each collated training batch, as for MixUp. In the same forms.
@@ -100,13 +104,22 @@ class DataModuleBase(StoredByArguments):
         interpolate: "linear" or "cosine" anneals from one step's weights to the next. By default they jump.
         weight_by: With "tokens", the weights are shares of the tokens, and not of the samples.
         val_split: The fraction of each `train` source to hold out for validation.
-        pad_last: Give every evaluation batch the full shape, as a dict with a boolean `sample_mask`.
-        pin_memory: By default, when training on CUDA.
+        pad_last: Give every evaluation batch the full shape, as a dict with a boolean `sample_mask`. It is off by
+            default, since the model has to use that mask.
+        pin_memory: By default it is on under CUDA, where it speeds up the copy to the GPU.
         skip_steps: `{at_step: n}` leaves out the samples of n steps on reaching that step.
         cache_dir: Where downloaded and decompressed data is kept.
         max_cache_size: A limit for that cache, such as "100GB".
         scan_dir: A shared folder or URL that keeps scans, such as those of JSON Lines, for other nodes and runs.
         storage_options: Settings for the store, such as `{"endpoint_url": ...}`.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from headrace.lightning.example import TinyLanguageModel
+        >>> data = StreamingDataModule("documents", item_loader=TokensLoader(9), global_batch_size=4)
+        >>> Trainer(max_steps=3, barebones=True).fit(TinyLanguageModel(), datamodule=data)
+        >>> data.state_dict()["step"]
+        3
     """
 
     _callback_type: ClassVar[type[ExactResumeBase]]
@@ -189,6 +202,11 @@ class DataModuleBase(StoredByArguments):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._headrace_open_stored()
+
+    def __repr__(self) -> str:
+        splits = {name: _as_list(each) for name, each in vars(self).get("_splits", {}).items() if each is not None}
+        parts = [f"{name}={listed(list(map(describe_given, each)), ' + ')}" for name, each in splits.items()]
+        return f"<{type(self).__name__}: {', '.join(parts) or 'no data'}>"
 
     @property
     def trainer(self) -> "Trainer | None":

@@ -7,7 +7,15 @@ from torch.nn import functional
 
 
 class TinyLanguageModel(LightningModule):
-    """Predicts each token from the `context` before it. A batch is a tensor of blocks of tokens."""
+    """Predicts each token from the `context` before it. A batch is a tensor of blocks of tokens.
+
+    The default vocabulary has one token for each byte.
+
+    Example:
+        >>> from headrace.lightning.example import TinyLanguageModel
+        >>> tuple(TinyLanguageModel()(torch.zeros(4, 16, dtype=torch.long)).shape)
+        (4, 256, 16)
+    """
 
     def __init__(self, vocabulary: int = 256, context: int = 8, width: int = 128, learning_rate: float = 0.005) -> None:
         super().__init__()

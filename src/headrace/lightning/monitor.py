@@ -21,6 +21,16 @@ class DataMonitorBase:
 
     Give it to a Trainer as a callback, where it logs every `log_every_n_steps`. In a loop of your own, use `watch`.
     `metrics` holds the latest values.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from headrace.lightning.example import TinyLanguageModel
+        >>> monitor, data = DataMonitor(), StreamingDataModule("documents", item_loader=TokensLoader(9), batch_size=4)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(max_steps=2, log_every_n_steps=2, callbacks=[monitor], **quiet)
+        >>> trainer.fit(TinyLanguageModel(), datamodule=data)
+        >>> int(monitor.metrics["data/tokens_seen"])
+        72
     """
 
     def __init__(self) -> None:
@@ -32,7 +42,13 @@ class DataMonitorBase:
     def watch(self, loader: Iterable[Any], logger: Any = None, *, every_n_steps: int = 50) -> Iterator[Any]:
         """Yields an epoch of a `StreamingDataLoader`, or of `loader.on(fabric)`.
 
-        `logger` is a Fabric or any Lightning logger.
+        `logger` is a Fabric or any Lightning logger. It logs every 50 steps by default, as a Trainer does.
+
+        Example:
+            >>> monitor = DataMonitor()
+            >>> batches = list(monitor.watch(StreamingDataLoader(StreamingDataset("rows"), 10), every_n_steps=5))
+            >>> int(monitor.metrics["data/samples_seen"])
+            100
         """
         every_n_steps = whole_number("every_n_steps", every_n_steps)
         if not self._follow(loader):

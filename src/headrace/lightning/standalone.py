@@ -23,4 +23,5 @@ class DataMonitor(DataMonitorBase, Callback):  # type: ignore[misc]
 
 
 def callbacks() -> list[Callback]:
+    """The callback that keeps loaders' positions, for a Trainer from `pytorch_lightning`."""
     return [ExactResume()]

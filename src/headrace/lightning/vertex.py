@@ -11,10 +11,13 @@ from headrace.topology.vertex import Cluster, vertex_cluster
 class VertexAIEnvironment(LightningEnvironment):
     """Tells a Trainer or Fabric about the nodes of a Vertex AI job, from `CLUSTER_SPEC`. Elsewhere there is one node.
 
-    Vertex AI starts one process on each node, and Lightning starts the others:
+    Vertex AI starts one process on each node, and Lightning starts the others.
 
-        cluster = VertexAIEnvironment()
-        Trainer(plugins=[cluster], num_nodes=cluster.num_nodes)
+    Example:
+        >>> from lightning import Trainer
+        >>> cluster = VertexAIEnvironment()
+        >>> Trainer(plugins=[cluster], num_nodes=cluster.num_nodes).num_nodes
+        1
     """
 
     def __init__(self) -> None:

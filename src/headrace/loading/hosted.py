@@ -27,6 +27,9 @@ class HostedLoader(ABC):
         totals: StepTotals = self.loader.step_totals
         return totals
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.loader!r}>"
+
     def __len__(self) -> int:
         return len(self._session())
 

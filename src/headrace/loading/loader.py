@@ -62,29 +62,36 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
     """A `DataLoader` whose steps are the same on any topology, and whose position can be saved.
 
     Each `iter()` is a whole, new epoch. The first one after `load_state_dict` or `skip` finishes the epoch under way.
+    Arguments that are not listed here have the meaning and the default that they have for `DataLoader`.
 
     Args:
         dataset: One of headrace's datasets, or any map-style one.
-        batch_size: The samples in one rank's batch. 1 if no size is given.
+        batch_size: The samples in one rank's batch. If no size is given it is 1, as for `DataLoader`.
         global_batch_size: The samples in an optimizer step, over all ranks and accumulated batches, or `{step: size}`
             for a ramp. Beside it, `batch_size` is the most for one device, and decides the accumulation.
         buckets: A `Buckets`, to make each step of samples that are alike, such as in length.
         accumulate_grad_batches: The batches of one rank in a step. A Trainer supplies its own count.
         shuffle: True, False or a `Shuffle`. By default the dataset's, as are `seed`, `drop_last` and `topology`.
         seed: Decides the order and every random transform. By default, the value of `seed_everything` under a
-            Trainer or `on(fabric)`, and otherwise 42.
-        drop_last: Whether to leave out an epoch's last, partial step. By default, only when shuffling.
-        pad_last: Give every batch the full shape, as a dict with a boolean `sample_mask`.
-        num_workers: The processes that make batches. They have no effect on what the batches hold.
+            Trainer or `on(fabric)`, and otherwise 42, since all ranks must agree on it.
+        drop_last: Whether to leave out an epoch's last, partial step. By default that happens only when shuffling, so
+            that training has equal steps and evaluation sees every sample.
+        pad_last: Give every batch the full shape, as a dict with a boolean `sample_mask`. It is off by default, since
+            the model has to use that mask.
+        num_workers: The processes that make batches. They have no effect on what the batches hold. With the default, 0,
+            batches are made in the calling process, as by `DataLoader`.
         topology: The ranks to deal to, if not those that are detected.
         batch_transform: Runs in the worker on each collated batch. A callable, a list of them, or `{field: callable}`.
         seed_samples: False saves the time of seeding the generators for each sample. It is for transforms that draw
-            nothing, or only from `get_sample_info().rng`.
-        timeout: The seconds to wait for a worker. 0 means half an hour.
+            nothing, or only from `get_sample_info().rng`. The default keeps any random transform exact on a resume.
+        timeout: The seconds to wait for a worker. 0 means half an hour, so that a job never hangs for good.
         generator: Its initial seed stands in for `seed`, on one rank.
         in_order: Batches come in order either way.
 
-    The other arguments are `DataLoader`'s.
+    Example:
+        >>> loader = StreamingDataLoader(StreamingDataset("rows"), global_batch_size=4)
+        >>> len(loader), next(iter(loader))["id"].tolist()
+        (25, [0, 1, 2, 3])
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
@@ -194,6 +201,12 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
 
         It stands in for `fabric.setup_dataloaders` or `accelerator.prepare`. Under XLA's SPMD mode, `input_sharding` is
         a `ShardingSpec`, or one for each field. By default a pod's batch is split over all its devices.
+
+        Example:
+            >>> from lightning import Fabric
+            >>> loader = StreamingDataLoader(StreamingDataset("rows"), 4).on(Fabric(accelerator="cpu"))
+            >>> next(iter(loader))["id"].device
+            device(type='cpu')
         """
         if not accelerate.is_accelerator(fabric):
             return LoaderOnFabric(self, fabric, input_sharding)
@@ -208,6 +221,10 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
 
         `collate_fn` and `batch_transform` see one rank's batch at a time. To rebuild such a batch exactly, give `part`:
         the rank times the accumulated batches, plus the batch's number among those.
+
+        Example:
+            >>> StreamingDataLoader(StreamingDataset("rows"), 4).batch_at(2)["id"].tolist()
+            [8, 9, 10, 11]
         """
         session = self.session
         session.follow(self._catalog(self.dataset))

@@ -10,6 +10,7 @@ import torch
 from headrace import standby
 from headrace.compat import accelerate
 from headrace.compat.torch import copy_of_loader
+from headrace.datasets.describing import describe_mixture, describe_source
 from headrace.datasets.storing import STORED, StoredByArguments
 from headrace.errors import HeadraceError
 from headrace.loading.exactness import StateGuard
@@ -66,14 +67,36 @@ class Resumable(StoredByArguments):
         """The batches that every rank takes in a whole epoch, wherever the position is."""
         return len(self.session)
 
+    def __repr__(self) -> str:
+        if (session := vars(self).get("session")) is None:  # One from a checkpoint has none until it is used.
+            return f"<{type(self).__name__}: not opened>"
+        plan, position = session.plan, session.position
+        sizes = [f"{name}={size}" for name, size in session.batching.arguments.items() if size]
+        settings = ", ".join([*sizes, f"shuffle={plan.preferences.shuffle or False}", f"seed={plan.seed}"])
+        catalog = plan.catalog
+        data = describe_source(catalog.sources[0]) if len(catalog.sources) == 1 else describe_mixture(catalog)
+        return f"<{type(self).__name__} at step {position.step:,} in epoch {position.epoch:,}, {settings}: {data}>"
+
     @property
     def ends_step(self) -> bool:
-        """Whether the latest batch is the last of its step, so that the optimizer should step after it."""
+        """Whether the latest batch is the last of its step, so that the optimizer should step after it.
+
+        Example:
+            >>> loader = StreamingDataLoader(range(8), global_batch_size=4, batch_size=2)
+            >>> [loader.ends_step for batch in loader]
+            [False, True, False, True]
+        """
         return self._latest_ticket("ends_step").after is not None
 
     @property
     def step_totals(self) -> StepTotals:
-        """The size of the latest batch's whole step, over all ranks, to weigh the loss with."""
+        """The size of the latest batch's whole step, over all ranks, to weigh the loss with.
+
+        Example:
+            >>> loader = StreamingDataLoader(range(6), global_batch_size=4, batch_size=2)
+            >>> [loader.step_totals.samples for batch in loader]
+            [4, 4, 2]
+        """
         shape = self._latest_ticket("step_totals").shape
         return StepTotals(shape.samples, shape.length)
 
@@ -83,15 +106,37 @@ class Resumable(StoredByArguments):
         return self.session.current
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last whole step. It is the same on every rank, and loads on any topology."""
+        """The position after the last whole step. It is the same on every rank, and loads on any topology.
+
+        Example:
+            >>> loader = StreamingDataLoader(range(100), 4)
+            >>> batch = next(iter(loader))
+            >>> loader.state_dict()["step"]
+            1
+        """
         return self.guard.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`, or from a Trainer's whole checkpoint."""
+        """Go on from a `state_dict()`, or from a Trainer's whole checkpoint.
+
+        Example:
+            >>> first, second = StreamingDataLoader(range(100), 4), StreamingDataLoader(range(100), 4)
+            >>> batch = next(iter(first))
+            >>> second.load_state_dict(first.state_dict())
+            >>> next(iter(second)).tolist()
+            [4, 5, 6, 7]
+        """
         self.guard.load_state_dict(state)
 
     def skip(self, steps: int) -> None:
-        """Jump over the samples of the next `steps` steps, without reading them."""
+        """Jump over the samples of the next `steps` steps, without reading them.
+
+        Example:
+            >>> loader = StreamingDataLoader(range(100), 4)
+            >>> loader.skip(3)
+            >>> next(iter(loader)).tolist()
+            [12, 13, 14, 15]
+        """
         self.session.skip(steps)
 
     def _headrace_with_position(

@@ -25,10 +25,17 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
         data: The dataset, or its length.
         batch_size: The indices in one rank's batch.
         global_batch_size: The indices in a step, over all ranks, as for `StreamingDataLoader`.
-        shuffle: True, False or a `Shuffle`.
-        seed: By default, the value of `seed_everything` under a Trainer, and otherwise 42.
-        drop_last: Whether to leave out an epoch's last, partial step. By default, only when shuffling.
+        shuffle: True, False or a `Shuffle`. It is on by default, as for `DistributedSampler`.
+        seed: By default, the value of `seed_everything` under a Trainer, and otherwise 42, since all ranks must agree.
+        drop_last: Whether to leave out an epoch's last, partial step. By default that happens only when shuffling, so
+            that training has equal steps and evaluation sees every sample.
         topology: The ranks to deal to, if not those that are detected.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> words = ["weir", "sluice", "race", "wheel"]
+        >>> list(DataLoader(words, batch_sampler=StreamingSampler(words, 2, shuffle=False)))
+        [['weir', 'sluice'], ['race', 'wheel']]
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
@@ -65,7 +72,12 @@ class StreamingSampler(Resumable, Sampler[list[int]]):
         return self.session.plan.drops_last
 
     def batch_at(self, step: int) -> list[int]:
-        """The indices of all ranks in a step, counted from 0 at the start of the run."""
+        """The indices of all ranks in a step, counted from 0 at the start of the run.
+
+        Example:
+            >>> StreamingSampler(100, 4, shuffle=False).batch_at(1)
+            [4, 5, 6, 7]
+        """
         return _indices(self.session, self.session.ticket_at(step))
 
     def make_batches(self, session: Session, start: Position) -> Batches:

@@ -70,12 +70,19 @@ class ResolvedShuffle(NamedTuple):
 class Shuffle:
     """How thoroughly to shuffle. A job works on about `lanes * window * run_bytes` of each source at a time.
 
-    Args:
-        lanes: How many unrelated places of the dataset are read at once. A power of two.
-        window: How many runs are mixed inside a lane. 4 by default.
-        run_bytes: How much consecutive data makes a run. `"1MB"` by default.
-
     If neither `window` nor `run_bytes` is given, small samples are mixed from more places, in shorter pieces.
+
+    Args:
+        lanes: How many unrelated places of the dataset are read at once. A power of two. With the default, a step of
+            256 samples has each from another place, and up to 256 nodes share no downloads.
+        window: How many runs are mixed inside a lane. The default, 4, keeps the working set at about 1 GB.
+        run_bytes: How much consecutive data makes a run. The default, "1MB", is about the least that a bucket serves
+            at full speed.
+
+    Example:
+        >>> loader = StreamingDataLoader(StreamingDataset("rows"), 10, shuffle=Shuffle(lanes=1024))
+        >>> sorted(number for batch in loader for number in batch["id"].tolist()) == list(range(100))
+        True
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.

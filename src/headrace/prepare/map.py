@@ -49,6 +49,13 @@ def map(
         on_error: As for `optimize`.
         executor: As for `optimize`.
         storage_options: For the client of `output_dir`'s store.
+
+    Example:
+        >>> def write(name, output_dir):
+        ...     (output_dir / f"{name}.txt").write_text(name)
+        >>> map(write, ["weir", "sluice"], "notes")
+        >>> [path.name for path in list_files("notes")]
+        ['sluice.txt', 'weir.txt']
     """
     execution = Execution(num_workers=num_workers, executor=executor, on_error=on_error)
     batch_size = optional_number("batch_size", batch_size)

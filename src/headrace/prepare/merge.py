@@ -30,6 +30,11 @@ def merge_datasets(
     """Write one dataset that holds the samples of these, in this order. The chunks are verified and copied.
 
     After a kill or an error, the same call goes on where it stopped.
+
+    Example:
+        >>> merge_datasets(["rows", "rows"], "twice")
+        >>> len(StreamingDataset("twice"))
+        200
     """
     if isinstance(input_dirs, str | os.PathLike) or not isinstance(input_dirs, Iterable):
         raise HeadraceError(f"input_dirs must be a list of datasets' locations, but is {brief(input_dirs)}.")

@@ -77,20 +77,28 @@ def optimize(
         fn: Takes one input. It returns a sample, or is a generator of any number of them. None is left out.
         inputs: A list, a generator or a dataset. Remote files from `list_files` reach `fn` as local paths.
         output_dir: A folder, or an `s3://`, `gs://` or `az://` location.
-        chunk_bytes: The most that a chunk holds before compression.
+        chunk_bytes: The most that a chunk holds before compression. The default makes few files, and a worker needs
+            memory for only about four of them.
         chunk_size: The most samples in a chunk, or tokens under `TokensLoader`.
-        compression: "zstd" or "gzip", or either with a level, as in "zstd:9".
+        compression: "zstd" or "gzip", or either with a level, as in "zstd:9". It is off by default, since uncompressed
+            local data is read in place.
         item_loader: `TokensLoader()` if the samples are documents of tokens.
         num_workers: Processes on each machine, by default one for each core. With 0, `fn` runs in this process.
             Under Ray, the number on the whole cluster.
         mode: "append" adds to a dataset and "overwrite" replaces it. "resume" goes on with an unfinished job even
             though `fn`, the inputs or the options have changed. If that job replaces a dataset, it takes
-            "resume-overwrite".
-        on_error: With "skip", an input that fails is left out, and listed in a file in `output_dir`.
+            "resume-overwrite". By default an existing dataset is an error, so that nothing is lost by accident.
+        on_error: With "skip", an input that fails is left out, and listed in a file in `output_dir`. The default is
+            to raise, so that no data is missing unnoticed.
         executor: "ray" runs on a Ray cluster. "launcher" shares the work between the copies of this script that
             SLURM, torchrun or Vertex AI started.
         fast_dev_run: Try the first 10 inputs, or this many, and log what they give. `output_dir` is not touched.
         storage_options: For the client of `output_dir`'s store.
+
+    Example:
+        >>> optimize(lambda number: {"square": number**2}, range(10), "squares")
+        >>> StreamingDataset("squares")[3]
+        {'square': 9}
     """
     recipe = Recipe.of(fn, chunk_bytes, chunk_size, compression, item_loader)
     execution = Execution(num_workers=num_workers, executor=executor, on_error=on_error)

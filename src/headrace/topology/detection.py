@@ -33,12 +33,17 @@ _announced = _Announced()
 
 @dataclass(frozen=True)
 class Topology(Ranks):
-    """A process's place among the ranks that take different data.
+    """A process's place among the ranks that take different data. The defaults describe a single process.
 
     Args:
         rank: The data-parallel rank. Ranks of one tensor- or pipeline-parallel replica share it.
         world_size: The number of data-parallel ranks.
         ranks_per_node: How many consecutive ranks share a node's cache. It affects downloads, and never a step.
+
+    Example:
+        >>> loader = StreamingDataLoader(range(8), 2, topology=Topology(rank=1, world_size=2))
+        >>> [batch.tolist() for batch in loader]
+        [[2, 3], [6, 7]]
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.
@@ -54,6 +59,10 @@ class Topology(Ranks):
         """Ask a Trainer, a Fabric, an `Accelerator` or a `DeviceMesh`.
 
         Without one, ask a running Trainer or XLA runtime, then `torch.distributed`, then the launcher's variables.
+
+        Example:
+            >>> Topology.detect()
+            Topology(rank=0, world_size=1, ranks_per_node=1)
         """
         return _logged(*_find(source))
 

@@ -39,14 +39,17 @@ _ENDLESS_STEPS = 1 << 40
 class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
     """A `transformers.Trainer` whose steps are the same on any ranks, and which resumes without reading what it skips.
 
-    Example:
-        `StreamingTrainer(model, args, train_dataset=StreamingDataset("s3://bucket/chats")).train()`. For another kind
-        of Trainer, write `class MyTrainer(StreamingTrainer, Seq2SeqTrainer): pass`.
+    For another kind of Trainer, write `class MyTrainer(StreamingTrainer, Seq2SeqTrainer): pass`. The arguments that
+    are not listed here are the Trainer's.
 
     Args:
         buckets: A `Buckets` for the training data. With a budget or sizes, `per_device_train_batch_size` is not used.
 
-    The other arguments are the Trainer's.
+    Example:
+        >>> args = transformers.TrainingArguments("runs", per_device_train_batch_size=4, max_steps=2)
+        >>> chats = StreamingDataset("data/chats")
+        >>> trainer = StreamingTrainer(model, args, train_dataset=chats, data_collator=PadCollate())
+        >>> result = trainer.train()
     """
 
     def __init__(self, *arguments: Any, buckets: Buckets | None = None, **options: Any) -> None:

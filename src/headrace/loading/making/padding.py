@@ -35,9 +35,16 @@ class PadCollate:
         pad_values: One value for all, or `{field: value}`. Where none is given it is 0, but -100 for integers named
             `labels`, so that the loss leaves padding out. Unsigned labels then become int64.
         multiple_of: Round the length up to a multiple of this. Equal to `max_length`, it gives one fixed shape.
-        max_length: Cut longer sequences off at this length. One for all, or `{field: length}`.
+        max_length: Cut longer sequences off at this length. One for all, or `{field: length}`. By default nothing is
+            cut, so that no data is lost unasked.
         lengths: Add `<field>_lengths` for each sequence of a dict, and make any other `(padded, lengths)`.
-        axis: The axis of a sample along which it is padded. One for all, or `{field: axis}`.
+        axis: The axis of a sample along which it is padded. One for all, or `{field: axis}`. The default is the first,
+            as for torch's `pad_sequence`.
+
+    Example:
+        >>> batch = PadCollate()([{"input_ids": [5, 6], "labels": [5, 6]}, {"input_ids": [7], "labels": [7]}])
+        >>> batch["input_ids"].tolist(), batch["labels"].tolist()
+        ([[5, 6], [7, 0]], [[5, 6], [7, -100]])
     """
 
     __module__ = "headrace"  # Checkpoints may pickle it, so its stored name must outlive this file.

@@ -49,6 +49,10 @@ def list_files(
     Local files are `Path`s. A remote file has a `url`, a `name` and a `size`, and `optimize` and `map` hand it to
     `fn` as the `Path` of a local copy. As in a shell, hidden files and folders are left out unless the pattern has
     a part that starts with a dot.
+
+    Example:
+        >>> [path.name for path in list_files("rows", "*.headrace")]
+        ['index.headrace']
     """
     store = open_store(location, storage_options)
     if not isinstance(pattern, str):
