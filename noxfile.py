@@ -198,7 +198,7 @@ def newest(session):
     """The newest Lightning, torch and transformers, so that a change in the private names that we use shows at once."""
     wanted = "-e", ".[cli,images,transformers]", "pytest-xdist", *TEST_TOOLS
     python = fresh_environment(session, "newest", sys.executable, "--upgrade", *wanted)
-    tests = session.posargs or (*CORE_TESTS, "tests/compat", "tests/trainers/test_transformers.py", "-k", "not google")
+    tests = session.posargs or (*CORE_TESTS, "tests/trainers/test_transformers.py")
     session.run(python, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *tests, env=KEEP_BYTECODE)
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from headrace import HeadraceError, StreamingDataLoader
+from headrace import HeadraceError, StreamingDataLoader, StreamingDataModule
 from headrace.loading.making.pinning import pinned_batches
 from tests.making.datasets import Computed
 from tests.storage.waiting import wait_until
@@ -112,3 +112,9 @@ def test_a_pass_may_be_dropped_at_any_batch(persistent):
     loader = loader_of(range(5), 2, persistent_workers=persistent)
     for count in (1, 4, 5, 3, 5, 5):
         assert [each.index for each in islice(loader, count)] == list(range(count))
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_a_data_module_without_a_trainer_asks_for_gpus_in_a_way_that_allows_forks(cuda, gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert StreamingDataModule(range(8)).train_dataloader().pin_memory == bool(gpus)

@@ -36,7 +36,10 @@ def as_steps(ranks, accumulate=1):
 
 @pytest.mark.parametrize("way", [*WAYS, "neither"])
 @pytest.mark.parametrize("devices", [1, 2, 4])
-def test_a_loader_built_before_the_launch(devices, way, tmp_path):
+def test_a_loader_built_before_the_launch(devices, way, monkeypatch):
+    # With a CUDA build of torch, Fabric would refuse to fork after an earlier test's Trainer, even for the CPU.
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: False)
+
     def launch():
         fabric = L.Fabric(accelerator="cpu", strategy="ddp_fork" if devices > 1 else "auto", devices=devices)
         loader = StreamingDataLoader(range(64), 2, shuffle=True)

@@ -441,7 +441,8 @@ class DataModuleBase(StoredByArguments):
         return {"buckets": buckets, "batch_size": size}
 
     def _loader(self, dataset: Any, transforms: Sequence[Function], **options: Any) -> StreamingDataLoader:
-        on_cuda = self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.is_available()
+        # Unlike is_available(), device_count() leaves ranks that are forked later free to use CUDA.
+        on_cuda = self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.device_count() > 0
         return _TransformingLoader(
             dataset,
             transforms,
