@@ -118,7 +118,7 @@ def lint(session):
 @nox.session(python=False)
 def tests(session):
     """The suite, with stand-ins for the cloud on loopback."""
-    run_tests(session, "--numprocesses=2", "--dist=worksteal", "--durations=10")
+    run_tests(session, "--numprocesses=3", "--dist=worksteal", "--durations=10")
 
 
 @nox.session(python=False)

@@ -207,8 +207,12 @@ def test_a_cache_that_cannot_be_written_warns_once_and_gives_the_same_batches(se
 def test_stored_order_needs_little_room(local, served, tmp_path):
     folder, proxy = served
     dataset = opened(folder, cache_dir=tmp_path, max_cache_size="2MB")
-    assert batches(dataset, shuffle=False) == batches(StreamingDataset(local), shuffle=False)
-    assert proxy.downloaded < 1.5 * stored_bytes(local)
+    loaders = (StreamingDataLoader(each, 8) for each in (dataset, StreamingDataset(local)))
+    for number, (ours, wanted) in enumerate(zip(*loaders, strict=True)):
+        assert ours["data"] == wanted["data"]
+        if number % 2 == 0:  # Or else so little data would be read before the prefetcher has started.
+            wait_for_downloads()
+    assert proxy.downloaded < 1.5 * stored_bytes(local)  # With the start of the next epoch.
 
 
 @pytest.mark.filterwarnings("ignore::headrace.errors.HeadraceWarning")
