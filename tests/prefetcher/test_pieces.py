@@ -12,7 +12,7 @@ from headrace.order.streams import Concatenation, Stretch, Track
 from headrace.order.views import Whole
 from headrace.prefetcher.lead import Lead
 from headrace.prefetcher.planner import Planner
-from headrace.prefetcher.work import Order, Target, Work, scheduled_epochs
+from headrace.prefetcher.work import Order, PrefetchWork, Target, scheduled_epochs
 from headrace.storage.cache.cache import open_cache
 
 COUNT, SAMPLE_BYTES = 10**9, 500
@@ -34,7 +34,7 @@ def test_what_is_hinted_fits_the_cache(tmp_path, limit, nodes, samples, most_byt
     schedule = Schedule(stream=stream, global_batch=256, drop_last=True, topology=topology)
     order = Order(stream, topology, schedule.batch_size, COUNT, partial(scheduled_epochs, schedule), Position())
     reader = Listener(cache=open_cache(tmp_path, int(limit)))
-    work = Work(order, {0: Target(reader, Whole([COUNT]), None, SAMPLE_BYTES)})
+    work = PrefetchWork(order, {0: Target(reader, Whole([COUNT]), None, SAMPLE_BYTES)})
     Planner(work).advance(0, Lead(work).after(0))
     assert reader.sizes.min() == samples
     assert most_bytes / 2 < reader.sizes.sum() * SAMPLE_BYTES < most_bytes

@@ -12,7 +12,7 @@ from headrace.order.streams import Concatenation, Stretch, Track
 from headrace.order.views import Whole
 from headrace.prefetcher.lead import Lead
 from headrace.prefetcher.planner import Planner
-from headrace.prefetcher.work import Order, Target, Work, scheduled_epochs
+from headrace.prefetcher.work import Order, PrefetchWork, Target, scheduled_epochs
 from tests.prefetcher.test_pieces import Listener
 from tests.samples import claim, write
 
@@ -27,7 +27,7 @@ def test_one_rank_of_many_starts_with_its_nodes_share_and_follows_its_pace():
     schedule = Schedule(stream=stream, global_batch=32 * 1024, drop_last=True, topology=topology)
     order = Order(stream, topology, 32, COUNT, partial(scheduled_epochs, schedule))
     reader = Listener(cache=None)
-    work = Work(order, {0: Target(reader, Whole([COUNT]), None, SAMPLE_BYTES)})
+    work = PrefetchWork(order, {0: Target(reader, Whole([COUNT]), None, SAMPLE_BYTES)})
     lead = Lead(work)
     Planner(work).advance(32, first := lead.after(32))
     share = stretch.shuffling.places * stretch.shuffling.run * SAMPLE_BYTES / topology.nodes

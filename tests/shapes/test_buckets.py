@@ -19,7 +19,7 @@ from headrace import (
 )
 from headrace.order.views import Whole
 from headrace.prefetcher.planner import Planner
-from headrace.prefetcher.work import Order, Target, Work, scheduled_epochs
+from headrace.prefetcher.work import Order, PrefetchWork, Target, scheduled_epochs
 from tests.prefetcher.test_pieces import Listener
 from tests.ranks import Layout
 from tests.samples import write
@@ -301,7 +301,7 @@ def test_a_node_fetches_only_the_sample_where_a_step_gives_it_a_neighbours(tmp_p
         reader.expect = lambda starts, stops, _: ids.update(
             n for span in zip(starts, stops, strict=True) for n in range(*span)
         )
-        planner = Planner(Work(order, {0: Target(reader, Whole([count]), None, 100_000)}))
+        planner = Planner(PrefetchWork(order, {0: Target(reader, Whole([count]), None, 100_000)}))
         for _ in range(count // 8 // 256):
             planner.advance(256, 256)
         return len(ids)

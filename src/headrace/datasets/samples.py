@@ -359,7 +359,7 @@ def _replacement(source: Source, index: int, error: Exception, key: int, attempt
     if not isinstance(error, HeadraceError) and (origin := source.origin(index)) and origin not in str(error):
         failure += f" (it is {origin})"
     if not source.replaces_failures:
-        advice = ' Mend it, or pass on_error="replace".' if isinstance(source, StoredSource) else ""
+        advice = ' Fix it, or pass on_error="replace".' if isinstance(source, StoredSource) else ""
         raise blamed(error, failure, advice) from error
     if attempt == _MAX_ATTEMPTS:
         raise blamed(error, failure, f" So did {attempt - 1} others in a row. Check the transform.") from error
@@ -388,5 +388,5 @@ class ReplacementCount:
                 raise HeadraceError(
                     f"{self.replaced} of {self.samples} samples have failed, and the limit is "
                     f"{_REPLACEMENTS_ALWAYS_ALLOWED} or {_SHARE_OF_REPLACEMENTS_ALLOWED:.0%}, whichever is more. "
-                    f"Mend the data or the transform. The latest: {line}"
+                    f"Fix the data or the transform. The latest: {line}"
                 )

@@ -24,7 +24,7 @@ from headrace.storage.cache.tables import shared
 from headrace.system.tables import Array, Table
 
 Viewed = TypeVar("Viewed", bound="Viewable")
-Call = tuple[str, dict[str, Any]]
+ViewCall = tuple[str, dict[str, Any]]
 """The name of one of `curating.OPERATIONS`, and its arguments."""
 
 _LONGEST_WINDOW = 1 << 24
@@ -38,7 +38,7 @@ class Viewable(CatalogDataset):
     """A view rewrites nothing. It keeps the dataset's class and settings, and its transform runs last."""
 
     _headrace_source: StoredSource
-    _headrace_views: tuple[Call, ...] = ()
+    _headrace_views: tuple[ViewCall, ...] = ()
     """The calls that made this view."""
 
     def column(self, key: Key) -> Array:
@@ -233,7 +233,7 @@ class Viewable(CatalogDataset):
         source = curating.OPERATIONS[operation](self._headrace_rows(), **arguments)
         return self._headrace_with(source, (operation, arguments))
 
-    def _headrace_with(self: Viewed, source: StoredSource, call: Call) -> Viewed:
+    def _headrace_with(self: Viewed, source: StoredSource, call: ViewCall) -> Viewed:
         viewed = copy.copy(self)
         viewed._headrace_shared = type(self._headrace_shared)()
         viewed._headrace_source, viewed._headrace_views = source, (*self._headrace_views, call)

@@ -26,7 +26,7 @@ _NUMBERS = {
 _HEADER_ADVICE = "The first line must name the columns, with no title above it. If none does, give --column-names."
 _QUOTING_ADVICE = "Add --quoting csv if quotes enclose cells, or --quoting none if they are part of the text."
 
-Row = tuple[int, list[str]]
+CsvRow = tuple[int, list[str]]
 """The line on which it starts, and its cells."""
 
 
@@ -88,7 +88,7 @@ def _noting(lines: Iterable[str], taken: list[str], delimiter: str) -> Iterator[
         yield line
 
 
-def _rows(reader: Any, taken: list[str], number: int) -> Iterator[Row]:
+def _rows(reader: Any, taken: list[str], number: int) -> Iterator[CsvRow]:
     try:
         for cells in reader:
             yield number, cells
@@ -101,7 +101,7 @@ def _rows(reader: Any, taken: list[str], number: int) -> Iterator[Row]:
         ) from None
 
 
-def _tabbed_rows(lines: Iterator[str], taken: list[str], number: int) -> Iterator[Row]:
+def _tabbed_rows(lines: Iterator[str], taken: list[str], number: int) -> Iterator[CsvRow]:
     """Spreadsheets quote cells as in CSV, but most TSV has no quoting, and a text may well start with a quote.
 
     A file is read in the one way that fits all of it.

@@ -13,7 +13,7 @@ from headrace.formats.native.reader import NativeReader
 from headrace.formats.reader import Pin, Reader, ReadOptions
 from headrace.formats.recognising import JSON_INDEX, Folder
 from headrace.storage.cache.cache import open_cache
-from headrace.storage.listing import Place, files_in
+from headrace.storage.listing import ParsedLocation, files_in
 from headrace.storage.locations import Location, open_store
 from headrace.storage.store import FileInfo, Store
 
@@ -28,7 +28,7 @@ def open_reader(location: Location, options: ReadOptions) -> Reader:
 def _open(location: Location, options: ReadOptions) -> Reader:
     if not isinstance(location, str | os.PathLike) or not isinstance(os.fspath(location), str):
         open_store(location)  # It says what is wrong.
-    place = Place.parse(os.fspath(location))
+    place = ParsedLocation.parse(os.fspath(location))
     if pattern := place.as_pattern(options.storage_options):
         if pattern[1] == "**" and pattern[0].stat(JSON_INDEX):
             return _open_folder(place, options, pattern[0])
@@ -45,7 +45,7 @@ def _open(location: Location, options: ReadOptions) -> Reader:
     return _open_folder(place, options, open_store(place.location, options.storage_options))
 
 
-def _open_folder(place: Place, options: ReadOptions, store: Store) -> Reader:
+def _open_folder(place: ParsedLocation, options: ReadOptions, store: Store) -> Reader:
     if index := read_index(store):
         return _pinned(NativeReader(store, index, options), store)
     info = store.stat(JSON_INDEX)
@@ -74,13 +74,13 @@ def _open_folder(place: Place, options: ReadOptions, store: Store) -> Reader:
     )
 
 
-def _open_file(place: Place, options: ReadOptions, folder: str, name: str) -> Reader | None:
+def _open_file(place: ParsedLocation, options: ReadOptions, folder: str, name: str) -> Reader | None:
     store = open_store(folder, options.storage_options)
     info = store.stat(name)
     return _open_files(place, options, Listing(store, [info], name)) if info else None
 
 
-def _open_files(place: Place, options: ReadOptions, listing: Listing) -> Reader:
+def _open_files(place: ParsedLocation, options: ReadOptions, listing: Listing) -> Reader:
     reader = Folder.of(listing.store, options, place.dtype).open_files(listing)
     if isinstance(reader, LooseReader):
         return _pinned(reader, listing.store)

@@ -79,4 +79,4 @@ def _cause(reader: Reader, number: int, error: Exception) -> str:
 class UndecodableSampleError(DamagedFileError):
     def __str__(self) -> str:
         url, number, cause = self.args
-        return f"Sample {number} of {url} can't be decoded: {cause}. Mend it, or leave its field out with --columns."
+        return f"Sample {number} of {url} can't be decoded: {cause}. Fix it, or leave its field out with --columns."

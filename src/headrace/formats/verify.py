@@ -24,7 +24,7 @@ from headrace.formats.opening import open_reader
 from headrace.formats.reader import Reader, ReadOptions, Segment
 from headrace.formats.recognising import JSON_INDEX, Folder
 from headrace.formats.scan import Scan, UndecodableSampleError
-from headrace.storage.listing import Place
+from headrace.storage.listing import ParsedLocation
 from headrace.storage.locations import open_store
 from headrace.storage.store import DamagedFileError, MissingFileError
 from headrace.system.progress import progress_bar
@@ -164,7 +164,7 @@ def _file_name(format_name: str, segment: Segment) -> str:
 
 def _check_one_by_one(location: str, options: ReadOptions, found: Findings) -> None:
     """If the location is a set of files that can each be opened alone, check those."""
-    place = Place.parse(location)
+    place = ParsedLocation.parse(location)
     try:
         listing = Listing.of(
             *place.as_pattern(options.storage_options) or (open_store(place.location, options.storage_options), None)

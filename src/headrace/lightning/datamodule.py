@@ -7,19 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch.utils.data import Dataset
 
 from headrace.arguments import optional_number, step_number, true_or_false, whole_number
 from headrace.compat.lightning import redact_hyperparameters
 from headrace.datasets.base import CatalogDataset, catalog_of
 from headrace.datasets.buckets import Buckets
 from headrace.datasets.describing import describe_given, listed
-from headrace.datasets.map_style import is_dataset
 from headrace.datasets.mixtures import CombinedStreamingDataset, check_weight_options
 from headrace.datasets.planning import checked_preferences
 from headrace.datasets.sources import Catalog
@@ -34,6 +31,7 @@ from headrace.lightning.adoption import check_trainer_options
 from headrace.lightning.callback import ExactResumeBase
 from headrace.lightning.classes import check_same_classes, number_together, readers_with_folders
 from headrace.lightning.redaction import as_hyperparameters, redact_saved_config
+from headrace.lightning.splits import NamedSplit, Split, as_list, is_named, names_in
 from headrace.loading.hosts import Batching, Host
 from headrace.loading.loader import StreamingDataLoader
 from headrace.loading.resumable import NoBatchYetError, StepTotals
@@ -49,13 +47,7 @@ from headrace.topology.strategies import check_vertex_nodes
 if TYPE_CHECKING:
     from headrace.compat.lightning import Trainer
 
-# LightningCLI reads this. Without Path it would open every location, to see whether that holds a config. It turns
-# whatever reaches Path into a string, so that comes last.
-Split = str | Dataset | Sequence[str | Dataset | Path] | Path | None  # type: ignore[type-arg]
-NamedSplit = str | Dataset | Sequence[str | Dataset | Path] | dict[str, str | Dataset | Path] | Path | None  # type: ignore[type-arg]
-
 _MOST_DEFAULT_WORKERS = 8
-_ITEMS_LOOKED_AT = 100
 _HOMES = {"lightning": "headrace.lightning", "pytorch_lightning": "headrace.lightning.standalone"}
 
 
@@ -204,7 +196,7 @@ class DataModuleBase(StoredByArguments):
         self._headrace_open_stored()
 
     def __repr__(self) -> str:
-        splits = {name: _as_list(each) for name, each in vars(self).get("_splits", {}).items() if each is not None}
+        splits = {name: as_list(each) for name, each in vars(self).get("_splits", {}).items() if each is not None}
         parts = [f"{name}={listed(list(map(describe_given, each)), ' + ')}" for name, each in splits.items()]
         return f"<{type(self).__name__}: {', '.join(parts) or 'no data'}>"
 
@@ -248,8 +240,8 @@ class DataModuleBase(StoredByArguments):
         self._number_classes(datasets)
         check_same_classes(datasets)
         dataset, given = datasets[0], self._splits["train"]
-        if len(datasets) > 1 or self._weights is not None or _is_named(given):
-            sources = dict(zip(given, datasets, strict=True)) if _is_named(given) else datasets
+        if len(datasets) > 1 or self._weights is not None or is_named(given):
+            sources = dict(zip(given, datasets, strict=True)) if is_named(given) else datasets
             dataset = CombinedStreamingDataset(sources, weights=self._weights, **self._weight_options)
         unsaid = self._preferences.shuffle is None and catalog_of(dataset).preferences.shuffle is None
         loader = self._loader(
@@ -360,7 +352,7 @@ class DataModuleBase(StoredByArguments):
     def _check_splits(self) -> None:
         splits = self._splits
         for name, split in splits.items():
-            if isinstance(split, Mapping) and (name != "train" or not _is_named(split)):
+            if isinstance(split, Mapping) and (name != "train" or not is_named(split)):
                 raise HeadraceError(f"{name} is a dict. Give a list, or for train, {{name: path or dataset}}.")
             if isinstance(split, list | tuple) and not split:
                 raise HeadraceError(f"{name} is an empty list. Give a path, a dataset, or None.")
@@ -370,16 +362,16 @@ class DataModuleBase(StoredByArguments):
             if splits["val"] is not None or splits["train"] is None:
                 raise HeadraceError("val_split holds out a part of train, so give train, and not val as well.")
         if self._weights is not None:
-            weight_plan(self._weights, _names_in(splits["train"]), self._weight_options["interpolate"])
+            weight_plan(self._weights, names_in(splits["train"]), self._weight_options["interpolate"])
 
     def _datasets(self, name: str) -> list[Any]:
         if name in self._opened:
             return self._opened[name]
         if self._val_split is not None and name in ("train", "val"):
-            parts = [self._split(self._open(each), self._val_split) for each in _as_list(self._splits["train"])]
+            parts = [self._split(self._open(each), self._val_split) for each in as_list(self._splits["train"])]
             self._opened |= {"train": [part[0] for part in parts], "val": [part[1] for part in parts]}
         elif self._splits[name] is not None:
-            self._opened[name] = [self._open(each) for each in _as_list(self._splits[name])]
+            self._opened[name] = [self._open(each) for each in as_list(self._splits[name])]
         else:
             raise HeadraceError(f"The data module has no {name} data. Give it {name}=, a path or a dataset.")
         return self._opened[name]
@@ -457,28 +449,6 @@ class DataModuleBase(StoredByArguments):
     def _default_workers(self) -> int:
         """This rank's share of the CPUs, less one for the training loop."""
         return min(_MOST_DEFAULT_WORKERS, usable_cpus(self.trainer.num_devices if self.trainer else 1) - 1)
-
-
-def _is_named(split: Any) -> bool:
-    return isinstance(split, Mapping) and bool(split) and all(map(_is_source, split.values()))
-
-
-def _is_source(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike) or is_dataset(value)
-
-
-def _names_in(split: Any) -> list[str | None]:
-    if _is_named(split):
-        return list(split)
-    return [catalog_of(each).sources[0].name if isinstance(each, CatalogDataset) else None for each in _as_list(split)]
-
-
-def _as_list(split: Any) -> list[Any]:
-    """A list of paths or datasets names sources. Any other list is itself a map-style dataset."""
-    if _is_named(split):
-        return list(split.values())
-    first = split[:_ITEMS_LOOKED_AT] if isinstance(split, list | tuple) else ()
-    return list(split) if any(map(_is_source, first)) else [split]
 
 
 def _checked_skips(skip_steps: Any) -> dict[int, int]:

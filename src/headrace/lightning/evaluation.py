@@ -11,8 +11,9 @@ import numpy as np
 from headrace.compat import lightning, torch_distributed
 from headrace.errors import HeadraceError
 from headrace.lightning.feeds import Feed, Transfer
+from headrace.loading.making.pipeline import Batches
 from headrace.loading.resumable import Resumable
-from headrace.loading.session import Batches, Session
+from headrace.loading.session import Session
 from headrace.order.schedule import Position
 
 if TYPE_CHECKING:

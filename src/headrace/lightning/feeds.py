@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from headrace.lightning.steering import Steering
+from headrace.loading.making.pipeline import Batches
 from headrace.loading.resumable import HostedReader, Resumable
-from headrace.loading.session import Batches, Session
+from headrace.loading.session import Session
 from headrace.order.schedule import Ticket
 
 Transfer = Callable[[Batches], Batches]

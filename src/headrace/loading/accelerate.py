@@ -16,8 +16,9 @@ from headrace.compat.lightning import wrap
 from headrace.errors import HeadraceError
 from headrace.loading.hosted import HostedLoader
 from headrace.loading.hosts import Host
+from headrace.loading.making.pipeline import Batches
 from headrace.loading.resumable import HostedReader
-from headrace.loading.session import Batches, Session
+from headrace.loading.session import Session
 from headrace.loading.shaping import fixed_count
 from headrace.order.schedule import Position
 from headrace.topology import Topology

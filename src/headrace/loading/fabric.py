@@ -11,8 +11,9 @@ from headrace.errors import HeadraceError
 from headrace.loading.agreement import seed_of_rank_zero
 from headrace.loading.hosted import HostedLoader
 from headrace.loading.hosts import Host
+from headrace.loading.making.pipeline import Batches
 from headrace.loading.resumable import HostedReader, Resumable
-from headrace.loading.session import Batches, Session
+from headrace.loading.session import Session
 from headrace.loading.transfer import splits_batch_over_all_devices, to_xla_device
 from headrace.order.schedule import Position
 from headrace.topology import Topology

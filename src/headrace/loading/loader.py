@@ -22,9 +22,10 @@ from headrace.loading.fabric import LoaderOnFabric
 from headrace.loading.hosted import HostedLoader
 from headrace.loading.hosts import Batching
 from headrace.loading.making.batches import BatchMaker, Collate
+from headrace.loading.making.pipeline import Batches
 from headrace.loading.making.supply import MakingOptions
 from headrace.loading.resumable import Resumable
-from headrace.loading.session import Batches, Session
+from headrace.loading.session import Session
 from headrace.loading.shaping import with_buckets
 from headrace.order.schedule import Position
 from headrace.order.shuffle import Shuffle

@@ -14,7 +14,8 @@ from headrace.datasets.describing import describe_mixture, describe_source
 from headrace.datasets.storing import STORED, StoredByArguments
 from headrace.errors import HeadraceError
 from headrace.loading.exactness import StateGuard
-from headrace.loading.session import Batches, Session
+from headrace.loading.making.pipeline import Batches
+from headrace.loading.session import Session
 from headrace.order.integers import hash_key
 from headrace.order.schedule import Position, Ticket
 

@@ -11,8 +11,9 @@ from headrace.datasets.planning import Plan, checked_preferences
 from headrace.datasets.prefetching import prefetched_tickets
 from headrace.errors import HeadraceError
 from headrace.loading.hosts import Batching
+from headrace.loading.making.pipeline import Batches
 from headrace.loading.resumable import Resumable
-from headrace.loading.session import Batches, Session
+from headrace.loading.session import Session
 from headrace.order.schedule import Position, Ticket
 from headrace.order.shuffle import Shuffle
 from headrace.topology import Topology

@@ -14,7 +14,7 @@ from headrace.loading.state import MAX_COUNT, Anchor, Pace, State
 from headrace.order.buckets import Bucketed
 from headrace.order.dealing import Ranks
 from headrace.order.schedule import Position, Schedule, Ticket
-from headrace.order.shaped import Form, Ramped, size_at
+from headrace.order.shaped import Ramped, StepKind, size_at
 from headrace.order.streams import Stream
 from headrace.topology import Topology
 
@@ -100,7 +100,7 @@ def replay(plan: Plan, stream: Stream, anchor: Anchor, step: int, skips: Mapping
     pace = anchor.pace
     common: Any = {"stream": stream, "drop_last": pace.drop_last, "skips": skips, "rewinds": pace.rewinds}
     if pace.sizes:
-        buckets, moves_up = list(map(Form, pace.sizes)), bool(plan.sorting and plan.sorting.bounds)
+        buckets, moves_up = list(map(StepKind, pace.sizes)), bool(plan.sorting and plan.sorting.bounds)
         sources = plan.sorted_sources[0]
         return Bucketed(**common, global_batch=pace.global_batch, buckets=buckets, sources=sources, moves_up=moves_up)
     if pace.ramp:

@@ -19,6 +19,7 @@ from headrace.errors import HeadraceError, log
 from headrace.loading import scheduling, shaping, staging
 from headrace.loading.costs import report_shuffle_costs
 from headrace.loading.hosts import Batching, Host
+from headrace.loading.making.pipeline import Batches
 from headrace.loading.making.supply import Supply
 from headrace.loading.open_steps import with_saved_bounds
 from headrace.loading.resuming import fresh_state, resumed_state
@@ -31,7 +32,6 @@ from headrace.order.shaped import Shaped
 from headrace.order.streams import Stream
 from headrace.topology import Topology
 
-Batches = Generator[tuple[Ticket, Any], None, None]
 Make = Callable[["Session", Position], Batches]
 """Makes this rank's batches from a position to the end of its epoch."""
 Item = TypeVar("Item")

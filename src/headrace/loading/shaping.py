@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError, brief, log
 from headrace.loading.hosts import Batching, Host
 from headrace.order.buckets import Bucketed
 from headrace.order.schedule import Position, Schedule
-from headrace.order.shaped import Form, Ramped, Shaped
+from headrace.order.shaped import Ramped, Shaped, StepKind
 
 MAX_GLOBAL_BATCH = 1 << 26
 
@@ -91,12 +91,12 @@ def shaped(plain: Schedule, plan: Plan, batching: Batching, host: Host) -> Shape
     return schedule
 
 
-def _forms(sorting: Sorting, global_batch: int, ceiling: int) -> list[Form]:
+def _forms(sorting: Sorting, global_batch: int, ceiling: int) -> list[StepKind]:
     count, device_budget = len(sorting.labels), sorting.asked.device_budget
     forms = []
     for size, bound in zip(sorting.sizes or [global_batch] * count, sorting.bounds or [0] * count, strict=True):
         fitting = max(1, int(device_budget // bound)) if device_budget else 0
-        forms.append(Form(size, min(filter(None, (ceiling, fitting)), default=0), bound))
+        forms.append(StepKind(size, min(filter(None, (ceiling, fitting)), default=0), bound))
     return forms
 
 

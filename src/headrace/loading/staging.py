@@ -20,7 +20,7 @@ from headrace.order.weighted import Stage, way_along
 _SAME_SHARE = 1e-4
 _MOST_KEYS_LOGGED = 20
 
-Row = tuple[int, tuple[int, ...]]
+WeightsAtStep = tuple[int, tuple[int, ...]]
 
 
 def plan_of(catalog: Catalog) -> WeightPlan:
@@ -58,7 +58,7 @@ def restaged(mix: Mix, catalog: Catalog, schedule: Schedule, position: Position)
     )
 
 
-def _exact_starts(rows: Sequence[Row], schedule: Schedule, position: Position) -> list[int]:
+def _exact_starts(rows: Sequence[WeightsAtStep], schedule: Schedule, position: Position) -> list[int]:
     starts = [position.drawn]
     for step, _ in rows[1:]:
         position = schedule.advance(position, step - position.step)
@@ -66,7 +66,7 @@ def _exact_starts(rows: Sequence[Row], schedule: Schedule, position: Position) -
     return starts
 
 
-def _expected_starts(rows: Sequence[Row], curve: str, schedule: Bucketed, position: Position) -> list[int]:
+def _expected_starts(rows: Sequence[WeightsAtStep], curve: str, schedule: Bucketed, position: Position) -> list[int]:
     starts, step, sizes = [position.drawn], position.step, [form.size for form in schedule.buckets]
     for (_, weights), (stop, target) in pairwise(rows):
         rates = [

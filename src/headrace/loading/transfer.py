@@ -13,7 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from headrace.compat import xla
 from headrace.errors import HeadraceError
-from headrace.loading.session import Batches
+from headrace.loading.making.pipeline import Batches
 from headrace.order.dealing import Ranks
 from headrace.order.schedule import Ticket
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from headrace.order import Ints
 from headrace.order.schedule import Filling, Position
-from headrace.order.shaped import Form, Shaped, Step
+from headrace.order.shaped import Shaped, Step, StepKind
 from headrace.system.tables import Table
 
 NO_BUCKET = -1
@@ -49,13 +49,13 @@ def steps_per_sample(sources: Sequence[Sorted], weights: Sequence[float], sizes:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Bucketed(Shaped):
-    buckets: Sequence[Form]
+    buckets: Sequence[StepKind]
     sources: Sequence[Sorted]
     moves_up: bool
     """Whether what is left in a bucket at the end of an epoch fits the next one."""
 
     @property
-    def forms(self) -> Sequence[Form]:
+    def forms(self) -> Sequence[StepKind]:
         """Those that some sample can end in."""
         is_used = np.any([each.histogram for each in self.sources], axis=0)
         return [form for form, used in zip(self.buckets, is_used, strict=True) if used]
@@ -81,7 +81,7 @@ class Bucketed(Shaped):
         """The samples that an epoch leaves over."""
         return int(self._histogram.sum() - sum(size * count for _, size, count in self.census(Position())))
 
-    def census(self, position: Position) -> Iterable[tuple[Form, int, float]]:
+    def census(self, position: Position) -> Iterable[tuple[StepKind, int, float]]:
         if not self.carries_on:
             whole, left = np.divmod(self._histogram, self._sizes)
             closing = [(self.buckets[bucket], size, 1) for bucket, size in self._closing(left.tolist())]

@@ -19,7 +19,7 @@ Ramp = tuple[tuple[int, int], ...]
 _OWN_POSITIONS_AT_ONCE, _ALL_POSITIONS_AT_ONCE, _STEPS_AT_ONCE = 8192, 1 << 18, 128
 
 
-class Form(NamedTuple):
+class StepKind(NamedTuple):
     """A kind of step."""
 
     size: int
@@ -31,7 +31,7 @@ class Form(NamedTuple):
 
 
 class Step(NamedTuple):
-    form: Form
+    form: StepKind
     positions: Ints
     after: Position
     members: Any = None
@@ -53,14 +53,14 @@ class Shaped(Schedule, ABC):
 
     @property
     @abstractmethod
-    def forms(self) -> Sequence[Form]: ...
+    def forms(self) -> Sequence[StepKind]: ...
 
     @abstractmethod
     def steps(self, position: Position) -> Iterator[Step]:
         """From a settled position to the end of its epoch."""
 
     @abstractmethod
-    def census(self, position: Position) -> Iterable[tuple[Form, int, float]]:
+    def census(self, position: Position) -> Iterable[tuple[StepKind, int, float]]:
         """Of this position's whole epoch: each form and size of step, and how many there are."""
 
     @property
@@ -75,7 +75,7 @@ class Shaped(Schedule, ABC):
     def leaves_a_rank_out(self) -> bool:
         return all(size < self.topology.world_size for _, size, count in self.census(Position()) if count)
 
-    def batches_of(self, form: Form, size: int | None = None) -> int:
+    def batches_of(self, form: StepKind, size: int | None = None) -> int:
         """Each rank's, in a full step or a shorter one."""
         ranks = self.topology.world_size
         if size is not None and size < form.size:
@@ -160,7 +160,7 @@ class Shaped(Schedule, ABC):
             batches.append(_Batch(part, places, real))
         return batches
 
-    def _largest_share(self, form: Form) -> int:
+    def _largest_share(self, form: StepKind) -> int:
         return -(-form.size // (self.topology.world_size * self.batches_of(form)))
 
 
@@ -172,8 +172,8 @@ class Ramped(Shaped):
     ceiling: int = 0
 
     @property
-    def forms(self) -> Sequence[Form]:
-        return [Form(size, self.ceiling) for _, size in self.ramp]
+    def forms(self) -> Sequence[StepKind]:
+        return [StepKind(size, self.ceiling) for _, size in self.ramp]
 
     def plain_at(self, position: Position) -> Schedule:
         """For one rank, as if the size never changed again."""
@@ -196,7 +196,7 @@ class Ramped(Shaped):
                 )
                 yield Step(form, positions + (done - 1) * size, after)
 
-    def census(self, position: Position) -> Iterable[tuple[Form, int, float]]:
+    def census(self, position: Position) -> Iterable[tuple[StepKind, int, float]]:
         alone = Ramped(
             stream=self.stream, global_batch=0, drop_last=self.drop_last, ramp=self.ramp, ceiling=self.ceiling
         )
@@ -207,11 +207,11 @@ class Ramped(Shaped):
     def _stops(self) -> Iterable[int]:
         return [*self.skips, *(step for step, _ in self.ramp)]
 
-    def _spans(self, position: Position) -> Iterator[tuple[Position, Form, int, int, Position]]:
+    def _spans(self, position: Position) -> Iterator[tuple[Position, StepKind, int, int, Position]]:
         """To the end of the epoch, each series of equal steps: its start, form, size, count and end."""
         epoch = position.epoch
         while position.epoch == epoch:
-            form, left = Form(size_at(self.ramp, position.step), self.ceiling), self.samples_left(position)
+            form, left = StepKind(size_at(self.ramp, position.step), self.ceiling), self.samples_left(position)
             count = max(1, min(left // form.size, self._calm(position)))
             start, position = position, self.advance(position, count)
             yield start, form, min(form.size, left), count, position

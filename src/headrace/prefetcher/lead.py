@@ -3,7 +3,7 @@
 import math
 import time
 
-from headrace.prefetcher.work import Work
+from headrace.prefetcher.work import PrefetchWork
 
 # A rank looks ahead 4 times as far as it has read in about the last 2.5 s, which at a steady pace is 10 s.
 _GROWTH, _MEMORY_SECONDS = 4, 2.5
@@ -18,7 +18,7 @@ _MOST_RUNS_AHEAD = 128
 class Lead:
     """It starts at the rank's share of the runs that are open, and follows the pace of reading from there."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: PrefetchWork) -> None:
         order, ranks = work.order, work.order.topology.world_size
         shufflings = [work.shuffling(number) for number in work.shares]
         by_runs = (each.run * max(each.lanes // ranks, _MOST_RUNS_AHEAD) if each else math.inf for each in shufflings)

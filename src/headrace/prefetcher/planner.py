@@ -18,7 +18,7 @@ from headrace.formats.reader import Columns, Reader
 from headrace.order import Ints
 from headrace.order.shuffle import ResolvedShuffle
 from headrace.prefetcher.rare import RecentSamples
-from headrace.prefetcher.work import Work
+from headrace.prefetcher.work import PrefetchWork
 
 # A little under the longest request, which a range of samples that are larger than the mean would otherwise pass.
 _REQUEST_BYTES = 7 << 20
@@ -41,7 +41,7 @@ class _Group(NamedTuple):
 
 
 class Planner:
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: PrefetchWork) -> None:
         self._work, self._stream = work, work.order.stream
         self._read, self._planned = work.order.passed, 0
         self._epochs = iter(work.order.epochs(work.order.start))
@@ -172,7 +172,7 @@ def samples_in_a_request(count: int, shuffling: ResolvedShuffle, sample_bytes: f
     return shuffling.run * max(1, int(_REQUEST_BYTES // (shuffling.run * sample_bytes + 1)))
 
 
-def _samples_of_next_epoch(work: Work) -> float:
+def _samples_of_next_epoch(work: PrefetchWork) -> float:
     """How far to look into an epoch that has not begun. Each of its first samples opens a run."""
     order, run = work.order, max((each.run for each in map(work.shuffling, work.targets) if each), default=0)
     if order.topology.nodes == 1 or order.stream.endless or not run:
@@ -180,7 +180,7 @@ def _samples_of_next_epoch(work: Work) -> float:
     return max(1, int(_SHARE_OF_NEXT_EPOCH * order.epoch_size / run / order.topology.world_size))
 
 
-def _looks(work: Work) -> tuple[int, int]:
+def _looks(work: PrefetchWork) -> tuple[int, int]:
     """Long runs show in a small part of the order: the first so many of each so many positions. Zeros for all of it."""
     look, period, ranks = 0.0, math.inf, work.order.topology.world_size
     for number, share in work.shares.items():

@@ -14,7 +14,7 @@ from headrace.prefetcher.lead import Lead
 from headrace.prefetcher.packing import CannotSendError, pack
 from headrace.prefetcher.planner import Planner
 from headrace.prefetcher.process import PrefetcherProcess, prefetchers
-from headrace.prefetcher.work import Order, Target, Work
+from headrace.prefetcher.work import Order, PrefetchWork, Target
 from headrace.storage.hints import ReadHints
 
 # The prefetcher plans a quarter of its lead at a time, so it needs no word of every batch.
@@ -36,7 +36,7 @@ class Prefetch:
 
     def __init__(self, order: Order, targets: Mapping[int, Target], *, in_threads: bool = False) -> None:
         self._order, self._targets, self._in_threads = order, targets, in_threads
-        work = Work(order, targets)
+        work = PrefetchWork(order, targets)
         self._lead, self._total_bytes = Lead(work), work.total_bytes
         step_bytes = order.batch_size * order.topology.world_size * (work.largest_bytes + FRAME_BYTES)
         may_guess = not targets or (order.topology.nodes == 1 and not work.rare)
@@ -82,7 +82,7 @@ class Prefetch:
                 self._remote = _RemotePlanner(self._order, self._targets)
         sent = self._remote.targets if self._remote else {}
         kept = {number: target for number, target in self._targets.items() if number not in sent}
-        self._planner = Planner(Work(self._order, kept)) if kept else None
+        self._planner = Planner(PrefetchWork(self._order, kept)) if kept else None
 
 
 class _RemotePlanner:

@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 
 from headrace.errors import log
 from headrace.prefetcher.packing import CannotSendError, pack
-from headrace.prefetcher.report import Report
+from headrace.prefetcher.report import PrefetchReport
 from headrace.system.channels import Channel
 from headrace.system.meter import meter
 from headrace.system.runtime import runtime
@@ -159,7 +159,7 @@ class PrefetcherProcess:
         self._sender.join()
         pipe.close()
 
-    def _note_report(self, report: Report) -> None:
+    def _note_report(self, report: PrefetchReport) -> None:
         self.counts.update(report.counts)
         meter.count(report.counts)
         meter.prefetcher_requests = report.requests

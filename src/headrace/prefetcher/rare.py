@@ -8,13 +8,13 @@ import numpy as np
 
 from headrace.formats.native.chunk import FRAME_BYTES
 from headrace.order import Ints
-from headrace.prefetcher.work import Work
+from headrace.prefetcher.work import PrefetchWork
 
 _MOST_SAMPLES_KEPT = 1 << 16
 
 
 class RecentSamples:
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: PrefetchWork) -> None:
         self._work, self._reminded_at = work, 0
         self._ids = {number: np.zeros(0, np.int64) for number in work.rare}
         self._working_bytes = work.working_bytes(whole_runs=work.has_room_for_runs) if work.rare else 0

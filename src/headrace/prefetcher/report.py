@@ -5,7 +5,7 @@ from typing import NamedTuple
 from headrace.storage.cache.cache import Cache
 
 
-class Report(NamedTuple):
+class PrefetchReport(NamedTuple):
     """What the prefetcher has done since its last report."""
 
     counts: dict[str, int]

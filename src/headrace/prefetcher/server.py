@@ -13,8 +13,8 @@ from typing import Any
 
 from headrace.formats.reader import Columns
 from headrace.prefetcher.planner import Planner
-from headrace.prefetcher.report import Report
-from headrace.prefetcher.work import Target, Work
+from headrace.prefetcher.report import PrefetchReport
+from headrace.prefetcher.work import PrefetchWork, Target
 from headrace.storage.cache.cache import Cache, open_caches
 from headrace.system.channels import Channel
 from headrace.system.meter import meter
@@ -53,7 +53,7 @@ class Server:
             number: Target(self._shared[reader], self._shared[view], columns, sample_bytes)
             for number, (reader, view, columns, sample_bytes) in targets.items()
         }
-        self._planners[key] = Planner(Work(pickle.loads(order), found))
+        self._planners[key] = Planner(PrefetchWork(pickle.loads(order), found))
 
     def advance(self, key: int, samples: int, lead: int) -> None:
         self._progress[key] = self._progress.get(key, (0, 0))[0] + samples, lead
@@ -81,7 +81,7 @@ class Server:
             idle_after = None if has_working_threads() else handled
             news = [(cache, cache.warning) for cache in open_caches() if cache.warning and cache not in warned]
             warned.update(cache for cache, _ in news)
-            report = Report(meter.counts(reset=True), meter.requests_under_way(), news, idle_after)
+            report = PrefetchReport(meter.counts(reset=True), meter.requests_under_way(), news, idle_after)
             if report.counts or report != last:
                 self._pipe.send(pickle.dumps(report))
             last = report

@@ -65,7 +65,7 @@ def shared_epoch(share: Share, _: Position) -> list[Epoch]:
 
 
 @dataclass(frozen=True)
-class Work:
+class PrefetchWork:
     order: Order
     targets: Mapping[int, Target]
     """By the number of their source in the order's stream."""

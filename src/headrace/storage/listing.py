@@ -29,7 +29,7 @@ _MAX_NAMES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Place:
+class ParsedLocation:
     path: str
     query: str
     """Of a web address. It may be a signature, so it goes into no message."""
@@ -37,7 +37,7 @@ class Place:
     """Of bare tokens, from a `#uint32` at the end. With `#files` it is "files", and each file is a sample."""
 
     @staticmethod
-    def parse(text: str) -> "Place":
+    def parse(text: str) -> "ParsedLocation":
         dtype = None if os.path.exists(os.path.expanduser(text)) else _DTYPE.search(text)
         text = text[: dtype.start()] if dtype else text
         path, mark, query = text.partition("?") if re.match("https?://", text, re.IGNORECASE) else (text, "", "")
@@ -46,7 +46,7 @@ class Place:
                 "headrace does not join locations with '::'. List the shards in braces, as in folder/{a,b}.tar, or "
                 "join datasets with CombinedStreamingDataset."
             )
-        return Place(path, mark + query, dtype[1] if dtype else None)
+        return ParsedLocation(path, mark + query, dtype[1] if dtype else None)
 
     @property
     def location(self) -> str:

@@ -107,5 +107,5 @@ def _number(name: str, default: int = 0) -> int:
         return int(os.environ.get(name) or default)
     except ValueError:
         raise HeadraceError(
-            f"{name} must be a whole number, but is {brief(os.environ[name])}. Mend or unset it."
+            f"{name} must be a whole number, but is {brief(os.environ[name])}. Fix or unset it."
         ) from None

@@ -31,7 +31,7 @@ _AS_GOOD = 0.9
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("dataset", metavar="DATASET", help=DATASET_HELP)
-    add("--batch-size", type=at_least(1), default=64, metavar="N", help="(default: 64)")
+    add("--batch-size", type=at_least(1), default=64, metavar="N", help="samples in a batch (default: 64)")
     add("--num-workers", type=_counts, metavar="A,B", help="the counts to try (default: 0, 1, 2, 4... up to the cores)")
     add("--seconds", type=float, default=5.0, metavar="S", help="for each trial (default: 5)")
     add("--no-shuffle", action="store_true", help="read in stored order, as validation does")

@@ -12,7 +12,7 @@ from headrace.cli.display.terminal import counted, plain, print_json, print_tabl
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("action", nargs="?", choices=("show", "clear"), default="show", help="(default: show)")
+    add("action", nargs="?", choices=("show", "clear"), default="show", help="what to do (default: show)")
     add("--cache-dir", metavar="FOLDER", help="the cache_dir that the jobs were given, if any")
     add("--json", action="store_true", help="print one JSON object")
 

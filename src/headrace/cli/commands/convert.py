@@ -6,7 +6,7 @@ It is never changed. A stopped conversion to the native format goes on where it 
 
 import argparse
 
-from headrace.cli.commands.optimize import in_flags, parse_storage_options
+from headrace.cli.commands.optimize import MODE_HELP, in_flags, parse_storage_options
 from headrace.cli.display.terminal import counted, plain
 from headrace.errors import HeadraceError
 
@@ -15,13 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder, a file or a quoted glob, or its URL")
     add("output", metavar="OUTPUT", help="a folder, or an s3://, gs:// or az:// location")
-    add("--to", choices=("native", "parquet"), help="(default: native)")
+    add("--to", choices=("native", "parquet"), help="the format to write (default: native)")
     add("--columns", metavar="A,B", help="the fields to keep (default: all)")
     add("--allow-pickle", action="store_true", help="load pickled fields, which can run any code")
     add("--compression", metavar="CODEC", help="zstd or gzip; for the native format also with a level, as in zstd:9")
-    add("--chunk-bytes", metavar="SIZE", help="of the native format (default: 64MB)")
-    add("--mode", choices=("append", "overwrite", "resume", "resume-overwrite"))
-    add("--num-workers", type=int, metavar="N", help="for the native format (default: one for each core)")
+    add("--chunk-bytes", metavar="SIZE", help="the most data in one native file (default: 64MB)")
+    add("--mode", choices=("append", "overwrite", "resume", "resume-overwrite"), help=MODE_HELP)
+    add("--num-workers", type=int, metavar="N", help="processes for the native format (default: one for each core)")
     add("--storage-options", metavar="JSON", help='for the stores\' clients, as in {"endpoint_url": "..."}')
 
 

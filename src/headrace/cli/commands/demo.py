@@ -21,7 +21,7 @@ from headrace.errors import HeadraceError
 BLOCK_SIZE, GLOBAL_BATCH, EPOCHS, SAVE_EVERY = 129, 48, 2, 20
 
 _TEXT_BYTES = 600_000
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 class _Step(NamedTuple):
@@ -90,14 +90,14 @@ def _train(folder: Path, name: str, **options: Any) -> dict[int, _Step]:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
     try:
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_PATIENCE_SECONDS)
+            process.wait(_TIMEOUT_SECONDS)
         status = process.returncode
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     if status != (-signal.SIGKILL if "kill_at" in options else 0):
-        ending = f"was still running after {_PATIENCE_SECONDS} s" if status is None else f"ended with status {status}"
+        ending = f"was still running after {_TIMEOUT_SECONDS} s" if status is None else f"ended with status {status}"
         raise HeadraceError(f"The {name} run {ending}:\n{(output / 'log').read_text(errors='replace')[-3000:]}")
     by_step: dict[int, list[_Step]] = {}
     for file in output.glob("*.jsonl"):

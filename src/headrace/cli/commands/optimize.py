@@ -14,6 +14,8 @@ from typing import Any
 from headrace.cli.display.terminal import plain
 from headrace.errors import HeadraceError, brief, log
 
+MODE_HELP = "add to or replace an existing output, or keep an unfinished job's work although its settings have changed"
+
 _FORMATS = ("jsonl", "csv", "parquet", "text", "images")
 _APPLIES_TO = {
     "tokenizer": ("jsonl", "csv", "parquet", "text"),
@@ -50,12 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="of the order in which the images are stored (default: 42)")
 
     add = parser.add_argument_group("writing").add_argument
-    add("--chunk-bytes", default="64MB", metavar="SIZE", help="(default: 64MB)")
+    add("--chunk-bytes", default="64MB", metavar="SIZE", help="the most data in one file (default: 64MB)")
     add("--compression", metavar="CODEC", help="zstd or gzip, or with a level, as in zstd:9")
-    add("--mode", choices=("append", "overwrite", "resume", "resume-overwrite"))
+    add("--mode", choices=("append", "overwrite", "resume", "resume-overwrite"), help=MODE_HELP)
     add("--on-error", choices=("raise", "skip"), default="raise", help="skip leaves out bad lines, and lists them")
-    add("--num-workers", type=int, metavar="N", help="(default: one for each core)")
-    add("--executor", choices=("ray", "launcher"), help="to use many machines")
+    add("--num-workers", type=int, metavar="N", help="worker processes (default: one for each core)")
+    add("--executor", choices=("ray", "launcher"), help="share the work between many machines")
     add("--fast-dev-run", action="store_true", help="try the first inputs and report, without touching OUTPUT")
     add("--storage-options", metavar="JSON", help='for the stores\' clients, as in {"endpoint_url": "..."}')
 

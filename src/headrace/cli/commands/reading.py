@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 DATASET_HELP = "a folder, a file or a quoted glob, or its URL"
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("storage").add_argument
     add("--storage-options", metavar="JSON", help='for the store\'s client, as in {"endpoint_url": "..."}')
     add("--cache-dir", metavar="FOLDER", help="where downloaded and decompressed data is kept")
-    add("--max-cache-size", metavar="SIZE", help="such as 100GB")
+    add("--max-cache-size", metavar="SIZE", help="a limit for the cache, such as 100GB")
     add("--scan-dir", metavar="FOLDER", help="a shared folder or URL that keeps scans, such as those of JSON Lines")
     add("--allow-pickle", action="store_true", help="load other tools' pickled fields, which can run any code")
 
@@ -86,6 +86,6 @@ def _wait_for_downloads(earlier: set[threading.Thread]) -> None:
 
     if busy():
         gc.collect()  # A reader stops fetching ahead when it is collected.
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while busy() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -24,7 +24,7 @@ from headrace.cli.display.terminal import counted, plain, print_json
 from headrace.errors import HeadraceError, brief
 
 if TYPE_CHECKING:
-    from headrace.cli.display.previews import Decode, Preview, Shown
+    from headrace.cli.display.previews import Detokenize, Preview, Shown
     from headrace.datasets.sources import StoredSource
     from headrace.formats.reader import Reader
 
@@ -114,7 +114,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise HeadraceError("Choose one of --json and --html.")
 
 
-def _decoder(name: str | None) -> "Decode | None":
+def _decoder(name: str | None) -> "Detokenize | None":
     if name is None:
         return None
     from headrace.prepare.stages.tokenizing import Tokenizer
@@ -251,7 +251,7 @@ def _read(reader: "Reader", ids: list[int], columns: tuple[str, ...] | None) -> 
         return [{"error": HeadraceError(f"This sample can't be decoded: {brief(error)}")}]
 
 
-def _as_json(shown: "Shown", decode: "Decode | None") -> dict[str, Any]:
+def _as_json(shown: "Shown", decode: "Detokenize | None") -> dict[str, Any]:
     from headrace.cli.display.previews import as_json, decoded, leaves
 
     entry = {"source": shown.source, "index": shown.index, "sample": as_json(shown.sample)}

@@ -12,7 +12,7 @@ import numpy as np
 from headrace.formats.common.images import is_image
 from headrace.formats.common.tensors import is_tensor
 
-Decode = Callable[[list[int]], str]
+Detokenize = Callable[[list[int]], str]
 
 _SHOWN_LETTERS, _SHOWN_NUMBERS, _SHOWN_BYTES = 1000, 24, 48
 _NOT_TOKENS = ("mask", "position_ids", "document_ids", "token_type_ids")
@@ -51,7 +51,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def previews(sample: Any, decode: Decode | None, *, full: bool) -> list[Preview]:
+def previews(sample: Any, decode: Detokenize | None, *, full: bool) -> list[Preview]:
     found = []
     for name, value in leaves(sample):
         text = decoded(name, value, decode)
@@ -62,7 +62,7 @@ def previews(sample: Any, decode: Decode | None, *, full: bool) -> list[Preview]
     return found
 
 
-def decoded(name: str, value: Any, decode: Decode | None) -> str | None:
+def decoded(name: str, value: Any, decode: Detokenize | None) -> str | None:
     """The text of a row of tokens. Negative ones, such as the labels that a loss ignores, are left out."""
     if decode is None or name.endswith(_NOT_TOKENS):
         return None

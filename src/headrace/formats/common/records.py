@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.formats.common.base import numbers_at
 from headrace.formats.common.faults import damaged
-from headrace.formats.common.values import Field
+from headrace.formats.common.values import StoredField
 from headrace.formats.reader import Unstacked
 from headrace.order import Ints
 from headrace.storage.hints import ReadHints
@@ -35,12 +35,12 @@ class Records:
         else:
             self._edges = _field_edges(stops - sizes, sizes, field_sizes, partial(_rows_at, content), url_of)
 
-    def values(self, number: int, field: Field) -> list[Any]:
+    def values(self, number: int, field: StoredField) -> list[Any]:
         data, decode = self._content.data, field.decode
         starts, stops = self._edges[number : number + 2].tolist()
         return [decode(data[start:stop]) for start, stop in zip(starts, stops, strict=True)]
 
-    def stack(self, number: int, field: Field) -> Any:
+    def stack(self, number: int, field: StoredField) -> Any:
         starts, stops = self._edges[number : number + 2]
         size = int(stops[0] - starts[0])
         if field.view and size and (stops - starts == size).all():
@@ -62,14 +62,14 @@ class LargeRecords:
         self._ranges, self._blobs, self._files = ranges, blobs, ranges.blobs(blobs)
         self._edges = _field_edges(starts, sizes, field_sizes, heads_at, self._url_of)
 
-    def values(self, number: int, field: Field) -> list[Any]:
+    def values(self, number: int, field: StoredField) -> list[Any]:
         starts, stops = self._edges[number : number + 2]
         if (stops - starts).mean() < LARGE_BYTES:
             return self._alone(number).values(0, field)
         spans = zip(self._files, starts.tolist(), stops.tolist(), strict=True)
         return [field.decode(file.read_in_place(start, stop)) for file, start, stop in spans]
 
-    def stack(self, number: int, field: Field) -> Any:
+    def stack(self, number: int, field: StoredField) -> Any:
         return self._alone(number).stack(0, field) if field.view else Unstacked(self.values(number, field))
 
     def _alone(self, number: int) -> Records:

@@ -25,7 +25,7 @@ _RAW_IMAGE_HEAD = struct.Struct("<III")
 
 
 @dataclass(frozen=True)
-class Field:
+class StoredField:
     """How one leaf of every sample is stored."""
 
     type_name: str
@@ -42,14 +42,14 @@ def from_json(data: memoryview) -> Any:
     return json.loads(bytes(data))
 
 
-def number(dtype: str, type_name: str | None = None) -> Field:
+def number(dtype: str, type_name: str | None = None) -> StoredField:
     """A Python number, or without `type_name` a NumPy scalar."""
     view = partial(array_view, np.dtype(dtype), ())
-    return Field(type_name or "scalar", partial(_item if type_name else _scalar, view), view)
+    return StoredField(type_name or "scalar", partial(_item if type_name else _scalar, view), view)
 
 
-def array(view: Callable[[memoryview], NDArray[Any]]) -> Field:
-    return Field("array", partial(_copy, view), view)
+def array(view: Callable[[memoryview], NDArray[Any]]) -> StoredField:
+    return StoredField("array", partial(_copy, view), view)
 
 
 def array_view(dtype: np.dtype[Any], shape: tuple[int, ...], data: memoryview) -> NDArray[Any]:
@@ -87,8 +87,8 @@ def storable(value: Any) -> Any:
     return str(value) if isinstance(value, Decimal | UUID) else value
 
 
-def pickled(url: str, name: object, allowed: bool) -> Field:
-    return Field("pickle", pickle.loads if allowed else partial(_refuse_pickle, url, name))
+def pickled(url: str, name: object, allowed: bool) -> StoredField:
+    return StoredField("pickle", pickle.loads if allowed else partial(_refuse_pickle, url, name))
 
 
 def pickle_refused(url: str, name: object) -> HeadraceError:
@@ -98,9 +98,9 @@ def pickle_refused(url: str, name: object) -> HeadraceError:
     )
 
 
-TEXT, BYTES, JSON = Field("str", text), Field("bytes", bytes), Field("json", from_json)
-IMAGE_FILE, RAW_IMAGE = Field("image", open_image), Field("image", raw_image)
-IMAGE_FILES = Field("list", partial(listed, open_image, 0))
+TEXT, BYTES, JSON = StoredField("str", text), StoredField("bytes", bytes), StoredField("json", from_json)
+IMAGE_FILE, RAW_IMAGE = StoredField("image", open_image), StoredField("image", raw_image)
+IMAGE_FILES = StoredField("list", partial(listed, open_image, 0))
 
 
 def _item(view: Callable[[memoryview], NDArray[Any]], data: memoryview) -> Any:

@@ -17,7 +17,7 @@ from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import spread
 from headrace.system.tables import Array, Table
 
-Key = str | None
+FieldName = str | None
 """A field of a document, or None for bare tokens."""
 _ONLY_TOKENS = "Choose the fields with columns=, or write tokens with optimize(..., item_loader=TokensLoader())."
 
@@ -30,7 +30,7 @@ class _Pieces(NamedTuple):
     """Where each begins in the blocks, end to end."""
 
 
-def fields_of(document: Any) -> dict[Key, Array]:
+def fields_of(document: Any) -> dict[FieldName, Array]:
     """A document's fields as arrays: each has an entry for every token, or is a single number."""
     fields = {}
     for key, value in document.items() if isinstance(document, Mapping) else [(None, document)]:
@@ -76,7 +76,7 @@ class CutBlocks(DerivedReader):
         stack = settled(self.read_stacked(ids, columns, hints))
         as_tensors = {key: key in self._tensors for key in self._dtypes}
 
-        def apart(key: Key, rows: Array) -> list[Any]:
+        def apart(key: FieldName, rows: Array) -> list[Any]:
             blocks = list(map(np.ndarray.copy, rows))
             is_one = as_tensors.get(key, next(iter(as_tensors.values())))  # Marks are as the tokens are.
             return [to_tensor(each, each.dtype.name) for each in blocks] if is_one else blocks
@@ -121,11 +121,13 @@ class CutBlocks(DerivedReader):
         rows, starts, counts = pieces_of(self._edges.values, ids * self._block_size, (ids + 1) * self._block_size)
         return _Pieces(rows, starts, counts, counts.cumsum() - counts)
 
-    def _laid_out(self, tokens: dict[Key, Array], pieces: _Pieces, count: int) -> tuple[dict[Key, Array], Ints | None]:
+    def _laid_out(
+        self, tokens: dict[FieldName, Array], pieces: _Pieces, count: int
+    ) -> tuple[dict[FieldName, Array], Ints | None]:
         """The blocks, and where their padding begins."""
         return {key: each.reshape(count, self._block_size) for key, each in tokens.items()}, None
 
-    def _tokens(self, pieces: _Pieces, hints: ReadHints) -> dict[Key, Array]:
+    def _tokens(self, pieces: _Pieces, hints: ReadHints) -> dict[FieldName, Array]:
         """Of all the pieces, end to end."""
         rows, edges = self._rows, self._edges.values
         ids = rows.view.ids(pieces.rows)
@@ -142,7 +144,7 @@ class CutBlocks(DerivedReader):
             for key in self._dtypes
         }
 
-    def _checked(self, row: int, document: Any, length: int) -> dict[Key, Array]:
+    def _checked(self, row: int, document: Any, length: int) -> dict[FieldName, Array]:
         try:
             fields = fields_of(document)
             if (found := {key: each.dtype for key, each in fields.items()}) != self._dtypes:
@@ -158,7 +160,14 @@ class PackedBlocks(CutBlocks):
     """A block holds whole documents, or pieces of those that are too long, and then padding."""
 
     def __init__(
-        self, rows: Rows, edges: Table, block_size: int, plan: Table, pads: Mapping[Key, Array], *, boundaries: bool
+        self,
+        rows: Rows,
+        edges: Table,
+        block_size: int,
+        plan: Table,
+        pads: Mapping[FieldName, Array],
+        *,
+        boundaries: bool,
     ) -> None:
         """`plan` is from `packing_plan`. Each field gets the dtype of its pad."""
         self._plan, self._pads = plan, pads
@@ -208,7 +217,9 @@ class PackedBlocks(CutBlocks):
         places = owners * self._block_size + before - before[numbers.cumsum() - numbers][owners]
         return _Pieces(rows, starts - self._edges.values[rows], counts, places)
 
-    def _laid_out(self, tokens: dict[Key, Array], pieces: _Pieces, count: int) -> tuple[dict[Key, Array], Ints | None]:
+    def _laid_out(
+        self, tokens: dict[FieldName, Array], pieces: _Pieces, count: int
+    ) -> tuple[dict[FieldName, Array], Ints | None]:
         size = self._block_size
         filled = np.add.reduceat(pieces.counts, np.flatnonzero(pieces.places % size == 0))
         blocks = {key: np.empty((count, size), self._pads[key].dtype) for key in tokens}
@@ -220,5 +231,5 @@ class PackedBlocks(CutBlocks):
         return blocks, padded * size + filled[padded]
 
 
-def _described(dtypes: Mapping[Key, Any]) -> str:
+def _described(dtypes: Mapping[FieldName, Any]) -> str:
     return brief({key: str(each) for key, each in dtypes.items()})

@@ -14,7 +14,7 @@ from headrace.errors import HeadraceError, brief
 from headrace.formats.common import values
 from headrace.formats.common.faults import MAX_DEPTH
 from headrace.formats.common.tensors import TENSOR_DTYPES, to_tensor
-from headrace.formats.common.values import Field
+from headrace.formats.common.values import StoredField
 
 _TORCH_NAMES = (
     "float32 float32 float64 float64 complex64 complex64 complex128 complex128 float16 float16 bfloat16 uint8 int8 "
@@ -28,7 +28,7 @@ _NUMPY = {15: "bool"} | dict(enumerate(_NUMPY_NAMES.split()))
 _MEDIA_FILES = ("video", "audio", "nifti", "mesh", "file", "pdf", "tiff", "tifffile")
 
 
-def field_of(url: str, name: object, serializer: str, *, allow_pickle: bool, is_old: bool) -> Field:
+def field_of(url: str, name: object, serializer: str, *, allow_pickle: bool, is_old: bool) -> StoredField:
     """`is_old`: the index may be from before the codes of NumPy's dtypes were fixed."""
     kind = serializer.partition(":")[0]
     if kind in ("pickle", "graph"):
@@ -43,7 +43,7 @@ def field_of(url: str, name: object, serializer: str, *, allow_pickle: bool, is_
         view = partial(values.array_view, TENSOR_DTYPES[dtype], (-1,))
         if kind == "no_header_numpy":
             return values.array(view)
-        return Field("tensor", partial(_bare_tensor, view, dtype), None if dtype == "bfloat16" else view)
+        return StoredField("tensor", partial(_bare_tensor, view, dtype), None if dtype == "bfloat16" else view)
     if kind in _MEDIA_FILES:
         return values.BYTES
     if kind == "image" or serializer in _FIELDS:
@@ -155,10 +155,10 @@ _FIELDS = {
     "text": values.TEXT,
     "bytes": values.BYTES,
     "numpy": values.array(_numpy_view),
-    "tensor": Field("tensor", _tensor, _tensor_view),
+    "tensor": StoredField("tensor", _tensor, _tensor_view),
     "jpeg": values.IMAGE_FILE,
     "image": values.IMAGE_FILE,
     "jpeg_array": values.IMAGE_FILES,
     "pil": values.RAW_IMAGE,
-    "json": Field("json", _json),
+    "json": StoredField("json", _json),
 }

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common import values
-from headrace.formats.common.values import Field
+from headrace.formats.common.values import StoredField
 
 _NUMBER = r"u?int(?:8|16|32|64)|float(?:16|32|64)"
 _NDARRAY = re.compile(rf"ndarray(?::({_NUMBER})(?::(\d+(?:,\d+)*))?)?")
 _UNUSED_BYTES_OF_LISTS = 4
 
 
-def field_of(url: str, name: str, encoding: str, allow_pickle: bool) -> Field:
+def field_of(url: str, name: str, encoding: str, allow_pickle: bool) -> StoredField:
     if encoding in _FIELDS:
         return _FIELDS[encoding]
     if encoding == "pkl":
@@ -52,14 +52,14 @@ _FIELDS = {
     "bytes": values.BYTES,
     "json": values.JSON,
     "int": values.number("<i8", "int"),
-    "str_int": Field("int", partial(_from_text, int)),
-    "str_float": Field("float", partial(_from_text, float)),
-    "str_decimal": Field("Decimal", partial(_from_text, Decimal)),
+    "str_int": StoredField("int", partial(_from_text, int)),
+    "str_float": StoredField("float", partial(_from_text, float)),
+    "str_decimal": StoredField("Decimal", partial(_from_text, Decimal)),
     "jpeg_array": values.IMAGE_FILES,
     "jpegarray": values.IMAGE_FILES,
     **_IMAGES,
     **{
-        f"list[{name}]": Field("list", partial(values.listed, image.decode, _UNUSED_BYTES_OF_LISTS))
+        f"list[{name}]": StoredField("list", partial(values.listed, image.decode, _UNUSED_BYTES_OF_LISTS))
         for name, image in _IMAGES.items()
     },
 }

@@ -24,7 +24,7 @@ from headrace.formats.common.records import (
     follow_offsets,
     spans,
 )
-from headrace.formats.common.values import Field
+from headrace.formats.common.values import StoredField
 from headrace.formats.mds.encodings import field_of
 from headrace.formats.reader import Columns, Segment
 from headrace.order import Ints
@@ -82,10 +82,10 @@ class _Shard:
 
 @dataclass(frozen=True)
 class _Schema:
-    fields: Mapping[str, tuple[int, Field]]
+    fields: Mapping[str, tuple[int, StoredField]]
     sizes: Ints
 
-    def chosen(self, columns: Columns) -> dict[str, tuple[int, Field]]:
+    def chosen(self, columns: Columns) -> dict[str, tuple[int, StoredField]]:
         return {name: self.fields[name] for name in columns or self.fields if name in self.fields}
 
 

@@ -21,7 +21,7 @@ _LARGE_BATCH_BYTES = 1 << 20
 _USUAL_HEAD_BYTES = 256
 
 
-class Records(NamedTuple):
+class LargeRecords(NamedTuple):
     layout: Layout
     buffer: Bytes
     starts: Ints
@@ -35,7 +35,7 @@ def read_large(
     starts: Ints,
     sizes: Ints,
     hints: ReadHints,
-) -> Records | None:
+) -> LargeRecords | None:
     """None unless the records share a layout that has large parts."""
     if sizes.sum() < max(_LARGE_PART_BYTES * len(sizes), _LARGE_BATCH_BYTES):
         return None
@@ -63,4 +63,4 @@ def read_large(
     sizes = rest_sizes.sum(axis=1)
     starts = sizes.cumsum() - sizes
     layout.empty_parts(rest, starts, large)
-    return Records(layout, rest, starts, {part: parts[place :: len(large)] for place, part in enumerate(large)})
+    return LargeRecords(layout, rest, starts, {part: parts[place :: len(large)] for place, part in enumerate(large)})

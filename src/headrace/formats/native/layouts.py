@@ -23,7 +23,7 @@ from headrace.formats.reader import Columns, Unstacked
 from headrace.order import Ints
 from headrace.system.gather import Bytes
 
-Shape = tuple[Any, ...]
+TypeTree = tuple[Any, ...]
 """A type's name and its details: ("int",), ("array", "<f4", 2), ("tuple", children), ("dict", children, keys)."""
 PartsApart = dict[int, list[bytes]]
 """Parts that are empty in the records themselves. By the part's number, each record's bytes."""
@@ -44,7 +44,7 @@ TYPE_NAMES = ("none", *_NUMBER_CODES, *_PART_DECODERS, "array", "scalar", "tenso
 
 
 class Layout:
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: TypeTree) -> None:
         self.shape = shape
         self.text = json.dumps(shape, separators=(",", ":"))
         self.hash = xxhash.xxh3_64_intdigest(self.text.encode())
@@ -107,7 +107,7 @@ class Layout:
             return self._root
         return _Dict({key: self._root.children[key] for key in columns if key in self._root.children})
 
-    def _compile(self, shape: Shape) -> "_Node":
+    def _compile(self, shape: TypeTree) -> "_Node":
         name = shape[0]
         if name == "dict":
             return _Dict({key: self._compile(child) for child, key in zip(shape[1], shape[2], strict=True)})
@@ -128,7 +128,7 @@ class Layout:
 
 
 @lru_cache(maxsize=4096)
-def layout_of(shape: Shape) -> Layout:
+def layout_of(shape: TypeTree) -> Layout:
     return Layout(shape)
 
 
@@ -144,13 +144,13 @@ def layout_hashes(buffer: Bytes, starts: Ints) -> NDArray[np.uint64]:
     return _rows_at(buffer, starts, 8).view("<u8")
 
 
-def type_names(shape: Shape) -> set[str]:
+def type_names(shape: TypeTree) -> set[str]:
     """Every type that occurs in a shape."""
     children = shape[1] if shape[0] in ("dict", "list", "tuple") else ()
     return {shape[0]}.union(*map(type_names, children))
 
 
-def describe(shape: Shape) -> str:
+def describe(shape: TypeTree) -> str:
     """A shape's type in users' terms."""
     if shape[0] in ("array", "scalar", "tensor"):
         return f"{shape[1] if shape[0] == 'tensor' else np.dtype(shape[1])} {shape[0]}"

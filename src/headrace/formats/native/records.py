@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from headrace.errors import HeadraceError, brief
 from headrace.formats.common.images import encode_image, is_image
 from headrace.formats.common.tensors import from_tensor, is_tensor
-from headrace.formats.native.layouts import Layout, Shape, layout_of
+from headrace.formats.native.layouts import Layout, TypeTree, layout_of
 from headrace.formats.reader import ListCell
 
 RECORDS = "records"
@@ -53,7 +53,7 @@ class _Encoder:
         self.parts: list[bytes] = []
         self._copied = 0
 
-    def visit(self, value: Any, depth: int) -> Shape:
+    def visit(self, value: Any, depth: int) -> TypeTree:
         # Exact types throughout: a subclass would come back as its base.
         kind = type(value)
         if kind is str:
@@ -74,7 +74,7 @@ class _Encoder:
             return self._list(value if kind is list else list(value), depth)
         return self._rarer(value)
 
-    def _rarer(self, value: Any) -> Shape:
+    def _rarer(self, value: Any) -> TypeTree:
         if value is None:
             return ("none",)
         if type(value) is int:
@@ -107,7 +107,7 @@ class _Encoder:
             raise UnstorableSampleError(f"its content can't be read ({error}). Check the file.") from error
         raise UnstorableSampleError(f"it is of type {type(value).__qualname__}. {_advice(value)}")
 
-    def _children(self, items: Any, depth: int) -> Shape:
+    def _children(self, items: Any, depth: int) -> TypeTree:
         if depth >= MAX_DEPTH:
             raise UnstorableSampleError(f"it is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
         shapes = []
@@ -121,7 +121,7 @@ class _Encoder:
                 raise
         return tuple(shapes)
 
-    def _list(self, values: list[Any], depth: int) -> Shape:
+    def _list(self, values: list[Any], depth: int) -> TypeTree:
         """Lists of plain values are one part, so that their length is no part of the layout."""
         kinds = set(map(type, values))
         if kinds == {int} and min(values) in _INT64 and max(values) in _INT64:
@@ -132,14 +132,14 @@ class _Encoder:
             return self._json(values)
         return "list", self._children(enumerate(values), depth)
 
-    def _json(self, value: Any) -> Shape:
+    def _json(self, value: Any) -> TypeTree:
         try:
             text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
         except ValueError as error:
             raise UnstorableSampleError("it holds an integer of thousands of digits. Store it as bytes.") from error
         return self._part("json", text.encode("utf-8", "surrogatepass"))
 
-    def _array(self, kind: str, values: NDArray[Any], dtype: str | None = None) -> Shape:
+    def _array(self, kind: str, values: NDArray[Any], dtype: str | None = None) -> TypeTree:
         if values.dtype.kind not in "biufcSUMm":
             raise UnstorableSampleError(f"its dtype is {values.dtype}. Use a list, or a dict of plain arrays.")
         self._reserve(values.nbytes or max(values.shape, default=0))
@@ -153,7 +153,7 @@ class _Encoder:
         if self._copied > MAX_SAMPLE_BYTES:
             raise _too_large(self._copied)
 
-    def _part(self, name: str, data: bytes) -> Shape:
+    def _part(self, name: str, data: bytes) -> TypeTree:
         self.parts.append(data)
         return (name,)
 

@@ -14,7 +14,7 @@ from headrace.formats.common.files import Derived, File, survey
 from headrace.formats.parquet.arrow import item_type, parse_schema, require_pyarrow, through_pyarrow
 from headrace.formats.parquet.forms import Cells, StructForm, list_lengths
 from headrace.formats.parquet.rows import PackedRows, cells_at, held_cells, pack
-from headrace.formats.parquet.table import FilePlan, Table
+from headrace.formats.parquet.table import FilePlan, ParquetTable
 from headrace.formats.reader import Columns, Reader, Segment
 from headrace.formats.tokens.blocks import Blocks, Documents, Streams
 from headrace.order import Ints
@@ -27,7 +27,7 @@ class ParquetReader(ForeignReader):
     stores_by_column = True
 
     def __init__(self, url: str, files: Sequence[File]) -> None:
-        self.table = table = Table(url, files)
+        self.table = table = ParquetTable(url, files)
         summaries = [plan.summary for plan in table.plans]
         segments = [
             Segment(sum(each.rows), sum(each.unpacked_bytes), f"{file.name} {file.size}", contents=each.digest)
@@ -158,7 +158,7 @@ class ParquetReader(ForeignReader):
 class _RowGroups:
     """Those of all files, numbered in one series."""
 
-    table: Table
+    table: ParquetTable
     edges: Ints
 
     def ranges(self, open_group: Any) -> RangeReader[Any]:

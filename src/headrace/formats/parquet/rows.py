@@ -14,7 +14,7 @@ from headrace.formats.common.files import Derived, File, survey
 from headrace.formats.parquet.arrow import parse_schema, require_pyarrow, schema_text, through_pyarrow
 from headrace.formats.parquet.footer import summarize
 from headrace.formats.parquet.forms import Cells, Form, Heap, StructForm
-from headrace.formats.parquet.table import FilePlan, Table
+from headrace.formats.parquet.table import FilePlan, ParquetTable
 from headrace.formats.parquet.types import row_form
 from headrace.formats.reader import Columns
 from headrace.order import Ints
@@ -118,7 +118,7 @@ def plan_rows(files: Sequence[File], column: str | None) -> tuple[list[RowPlan],
 
     require_pyarrow()
     faults = survey(files, fault_of, "reading Parquet footers")
-    table = Table("the Parquet inputs", [file for file, fault in zip(files, faults, strict=True) if not fault])
+    table = ParquetTable("the Parquet inputs", [file for file, fault in zip(files, faults, strict=True) if not fault])
     if not any(faults) and not any(sum(plan.summary.rows) for plan in table.plans):
         raise HeadraceError(f"The Parquet inputs, such as {files[0].url}, have no rows. Write them again, with some.")
     forms = table.forms(None if column is None else (column,))
@@ -131,7 +131,7 @@ def _values(form: Form, cells: Cells) -> list[Any]:
         return form.values(cells)
     except (OSError, ValueError) as error:
         if len(cells.records) == 1:
-            return [BadFileError(f"it can't be decoded: {brief(error)}. Mend it.")]
+            return [BadFileError(f"it can't be decoded: {brief(error)}. Fix it.")]
     return [value for row in range(len(cells.records)) for value in _values(form, cells[row : row + 1])]
 
 

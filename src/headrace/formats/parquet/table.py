@@ -118,7 +118,7 @@ class FilePlan:
             ) from None
 
 
-class Table:
+class ParquetTable:
     def __init__(self, url: str, files: Sequence[File]) -> None:
         arrow = require_pyarrow(url)
         self.url, self.files = url, Files(files)

@@ -10,11 +10,11 @@ from headrace.order.schedule import Ticket
 from headrace.system.ahead import AheadThread
 from headrace.system.runtime import runtime
 
-Batches = Iterator[tuple[Ticket, Any]]
+_Items = Iterator[tuple[Ticket, Any]]
 
 
 def pinned_batches(
-    batches: Batches, preferred: torch.device, thread: AheadThread | None
+    batches: _Items, preferred: torch.device, thread: AheadThread | None
 ) -> Generator[tuple[Ticket, Any], None, None]:
     """The batches, pinned from when the program has started its accelerator. With a thread, that is done one ahead.
 
@@ -40,7 +40,7 @@ def _started_device(preferred: torch.device) -> torch.device | None:
     return None
 
 
-def _pinned(batches: Batches, device: torch.device, *, in_thread: bool = False) -> Batches:
+def _pinned(batches: _Items, device: torch.device, *, in_thread: bool = False) -> _Items:
     if in_thread:
         torch.set_num_threads(1)  # For this thread. Its copies would otherwise take every core.
     for ticket, batch in batches:

@@ -11,7 +11,7 @@ from headrace.formats.finding import Listing
 from headrace.prepare.inputs.files import RemoteFile, as_input
 from headrace.prepare.inputs.given import without_secrets
 from headrace.prepare.output.destination import is_ours
-from headrace.storage.listing import Place
+from headrace.storage.listing import ParsedLocation
 from headrace.storage.locations import open_store
 
 _FORMATS = ("jsonl", "csv", "parquet", "text", "images")
@@ -36,7 +36,7 @@ def find_files(locations: Sequence[str], wanted: str | None, options: Mapping[st
 
 
 def _files_at(location: str, wanted: str | None, options: Mapping[str, Any] | None) -> list[Found]:
-    shown, listing = brief(without_secrets(location)), _listing(Place.parse(location), options)
+    shown, listing = brief(without_secrets(location)), _listing(ParsedLocation.parse(location), options)
     by_kind = {
         kind: [file for file in files if not is_ours(file.name.rpartition("/")[2])]
         for kind, files in listing.by_kind().items()
@@ -54,7 +54,7 @@ def _files_at(location: str, wanted: str | None, options: Mapping[str, Any] | No
     return [Found(as_input(listing.store, file), file.name, kind) for file in taken]
 
 
-def _listing(place: Place, options: Mapping[str, Any] | None) -> Listing:
+def _listing(place: ParsedLocation, options: Mapping[str, Any] | None) -> Listing:
     if pattern := place.as_pattern(options):
         return Listing.of(*pattern, in_place=False)
     if above := place.as_file():

@@ -12,7 +12,7 @@ from headrace.prepare.inputs.fingerprint import digest_of_inputs
 from headrace.prepare.inputs.given import Inputs
 from headrace.prepare.output.journal import Record
 
-Share = Callable[[int], tuple[int, bool]]
+FindShare = Callable[[int], tuple[int, bool]]
 """For an input's number: where its share of the inputs stops, and whether that share is this rank's."""
 
 MAX_INPUT_BYTES = 64_000_000
@@ -36,7 +36,7 @@ class InputSlice:
 class Backlog:
     """An iterator is read once, in order, and only as far as tasks need it."""
 
-    def __init__(self, inputs: Inputs, share: Share) -> None:
+    def __init__(self, inputs: Inputs, share: FindShare) -> None:
         self._items, self._copier, self._share = inputs.items, inputs.copier, share
         self.count = inputs.count
         """None until an iterator has ended."""

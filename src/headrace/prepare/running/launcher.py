@@ -22,7 +22,7 @@ from headrace.prepare.output import deleting
 from headrace.prepare.output.destination import Destination, new_id
 from headrace.prepare.output.job import Call
 from headrace.prepare.output.journal import Journal, Record, in_order
-from headrace.prepare.running.backlog import Share
+from headrace.prepare.running.backlog import FindShare
 from headrace.prepare.running.team import Execution, Team
 from headrace.prepare.stages.work import JobStage, summary
 from headrace.storage.store import MissingFileError
@@ -155,7 +155,7 @@ class _Rank(Team):
                 notice *= 2
             time.sleep(min(0.02 + waited / 10, _LONGEST_PAUSE_SECONDS))
 
-    def _share(self, stage: JobStage) -> Share:
+    def _share(self, stage: JobStage) -> FindShare:
         """Shares are short at the start, and at the end if that is known, so that the ranks finish together."""
         edges, owned, count = [0], {}, stage.inputs.count
 

@@ -11,7 +11,7 @@ from headrace.prepare.inputs.given import Inputs
 from headrace.prepare.output.destination import Destination
 from headrace.prepare.output.job import Call, OutputJob
 from headrace.prepare.output.journal import Journal, Record, in_order
-from headrace.prepare.running.backlog import Backlog, Share
+from headrace.prepare.running.backlog import Backlog, FindShare
 from headrace.prepare.running.pool import Pool, ThisProcess
 from headrace.prepare.running.processes import Processes
 from headrace.prepare.running.scheduler import Scheduler
@@ -73,7 +73,7 @@ class Team:
         return in_order(*self._work(stage, journal, _everything, self.job.check_unchallenged, whole=True))
 
     def _work(
-        self, stage: JobStage, journal: Journal, share: Share, check: Callable[[], None], *, whole: bool
+        self, stage: JobStage, journal: Journal, share: FindShare, check: Callable[[], None], *, whole: bool
     ) -> tuple[list[Record], int]:
         """The records from before and from this rank, and the number of inputs."""
         backlog = Backlog(stage.inputs, share)
@@ -115,7 +115,7 @@ class Team:
         assert backlog.count is not None
         return records, backlog.count
 
-    def _share(self, stage: JobStage) -> Share:
+    def _share(self, stage: JobStage) -> FindShare:
         return _everything
 
     def _check(self) -> None:

@@ -35,7 +35,7 @@ _MANY_FILES = 64
 _PIECE_ROWS = 1024
 _PIECE_LENGTH = 250_000
 
-Row = tuple[int | None, Any]
+NumberedItem = tuple[int | None, Any]
 """A line's number, or None for the whole file. Then a sample, a line of JSON, or what is wrong, in a list."""
 
 
@@ -46,10 +46,10 @@ class _Rows:
     """As bytes, rows are many times as quick to fingerprint and to send."""
 
     @staticmethod
-    def of(url: str, rows: list[Row]) -> "_Rows":
+    def of(url: str, rows: list[NumberedItem]) -> "_Rows":
         return _Rows(url, marshal.dumps(rows, 2))  # Later versions depend on which objects are shared.
 
-    def numbered(self) -> Iterable[Row]:
+    def numbered(self) -> Iterable[NumberedItem]:
         if isinstance(self.rows, PackedBatch):
             return enumerate(map(storable, self.rows.samples()), self.rows.first + 1)
         return list(marshal.loads(self.rows))
@@ -93,7 +93,7 @@ class RowReader:
                     yield LeftOut(piece.place(number), str(error))
 
     def _pieces(self, file: Path | RemoteFile, url: str, kind: str | RowPlan) -> Iterator[_Rows]:
-        rows: list[Row] = []
+        rows: list[NumberedItem] = []
         length = 0
         try:
             if isinstance(kind, RowPlan):
@@ -110,7 +110,7 @@ class RowReader:
         if rows:
             yield _Rows.of(url, rows)
 
-    def _rows(self, file: File, url: str, kind: str) -> Iterator[Row]:
+    def _rows(self, file: File, url: str, kind: str) -> Iterator[NumberedItem]:
         whole = kind == "text" and not self.by_line
         lines = lines_of(file, self.encoding, keep_ends=kind == "csv", whole=whole)
         if kind == "csv":

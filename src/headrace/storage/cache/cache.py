@@ -26,7 +26,7 @@ import xxhash
 
 from headrace.errors import warn
 from headrace.storage.blobs import Blob
-from headrace.storage.cache.index import SEAL_BYTES, Extent, Index
+from headrace.storage.cache.index import SEAL_BYTES, Extent, ExtentIndex
 from headrace.storage.cache.ledger import Ledger, disk_cost
 from headrace.storage.cache.space import Space, is_private
 from headrace.storage.stores.mounts import is_slow_mount
@@ -48,7 +48,7 @@ class Cache:
 
     def __init__(self, root: str, limit: int | None) -> None:
         self.space, self._arguments = Space(root, limit), (root, limit)
-        self._index = Index(self.space)
+        self._index = ExtentIndex(self.space)
         self.warning: str | None = None
         """What it has said about its lack of room."""
         self._start_afresh()

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from headrace.storage.cache.ledger import Ledger, Place, cell_edges
+from headrace.storage.cache.ledger import Allocation, Ledger, cell_edges
 from headrace.storage.cache.space import Space
 
 SEAL_BYTES = 8
@@ -33,7 +33,7 @@ class Extent:
     """A hash of the blob's key, and of which part of a large blob this is in."""
     first: int
     stop: int
-    place: Place | None = None
+    place: Allocation | None = None
     """None if there was no room for it."""
     ready: bool = field(default=False, compare=False)
     """Whether it was whole when it was found."""
@@ -50,7 +50,7 @@ class Extent:
         return self.record[-SEAL_BYTES:]
 
 
-class Index:
+class ExtentIndex:
     def __init__(self, space: Space) -> None:
         self._space = space
 
@@ -103,6 +103,6 @@ def _bucket(name: bytes) -> int:
 
 def _parsed(ledger: Ledger, records: bytes, at: int) -> Extent | None:
     name, first, stop, *numbers = _FIELDS.unpack_from(records, at)
-    place = Place(ledger.identity, *numbers)
+    place = Allocation(ledger.identity, *numbers)
     extent = Extent(name, first, stop, place)
     return extent if records.startswith(extent.record, at) and ledger.holds(place) else None

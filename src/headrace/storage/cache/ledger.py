@@ -24,7 +24,7 @@ _FIELDS = struct.Struct("<9Q")
 _HEAD_BYTES = _FIELDS.size + 8
 
 
-class Place(NamedTuple):
+class Allocation(NamedTuple):
     """Room in the data file."""
 
     identity: int
@@ -55,7 +55,7 @@ class Ledger:
     evictions: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     """By cell, up to the last that has had one."""
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: Allocation) -> bool:
         if place.identity != self.identity or place.offset + place.size > self.size:
             return False
         return place.eviction >= self.eviction or bool(self.evictions[place.cells].max(initial=0) <= place.eviction)

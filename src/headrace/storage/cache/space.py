@@ -33,7 +33,7 @@ import xxhash
 
 from headrace.errors import log
 from headrace.order import Ints
-from headrace.storage.cache.ledger import BLOCK_BYTES, Ledger, Place, cell_edges, cells_of, disk_cost, read_ledger
+from headrace.storage.cache.ledger import BLOCK_BYTES, Allocation, Ledger, cell_edges, cells_of, disk_cost, read_ledger
 from headrace.storage.stores.mounts import is_ephemeral_in_a_pod
 from headrace.system.locks import locked
 from headrace.system.runtime import runtime
@@ -131,7 +131,7 @@ class Space:
         yield False
 
     @contextmanager
-    def claim_place(self, place: Place, timeout: float) -> Iterator[bool]:
+    def claim_place(self, place: Allocation, timeout: float) -> Iterator[bool]:
         """Whether the place is good, and this thread's to `write`."""
         # With the identity, a writer from before `clear` can't delete a later claim on the same bytes.
         with self.claim(f"{place.offset}-{place.size}-{place.identity}", timeout) as claimed:
@@ -142,7 +142,7 @@ class Space:
                     is_good = ledger.holds(place)
             yield is_good
 
-    def write(self, place: Place, parts: Sequence[bytes]) -> None:
+    def write(self, place: Allocation, parts: Sequence[bytes]) -> None:
         """Fill a claimed place. A failure is only noted."""
         try:
             with self.opened("data", os.O_WRONLY) as descriptor:
@@ -155,7 +155,7 @@ class Space:
         except OSError as error:
             self.note_failure(error)
 
-    def stamp(self, places: Sequence[Place], stamps: Sequence[int]) -> None:
+    def stamp(self, places: Sequence[Allocation], stamps: Sequence[int]) -> None:
         """Raise these places' stamps. Without the lock, a stamp that is given at the same moment may be lost."""
         spans = [place.cells for place in places]
         first, stop = min(each.start for each in spans), max(each.stop for each in spans)
@@ -180,7 +180,7 @@ class Space:
                     self.note_failure(error)
                 raise
 
-    def take(self, size: int, stamp: int) -> Place | None:
+    def take(self, size: int, stamp: int) -> Allocation | None:
         """Take room, evicting only what is wanted less than `stamp`."""
         cost, limit = disk_cost(size), self._current_limit() // BLOCK_BYTES * BLOCK_BYTES
         if cost > limit:
@@ -196,7 +196,7 @@ class Space:
                 ledger = evicted
             else:
                 return None
-        place = Place(ledger.identity, ledger.eviction, ledger.free_start, size)
+        place = Allocation(ledger.identity, ledger.eviction, ledger.free_start, size)
         if (end := place.offset + cost) > ledger.size:
             with self.opened("data", os.O_WRONLY) as descriptor:
                 _grow(descriptor, ledger.size, end)
