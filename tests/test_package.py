@@ -1,5 +1,6 @@
 """The package as users get it: built, installed somewhere else, and run from outside the checkout."""
 
+import inspect
 import os
 import re
 import shutil
@@ -8,7 +9,8 @@ import subprocess
 import sys
 import venv
 import zipfile
-from importlib.metadata import requires
+from importlib import import_module
+from importlib.metadata import requires, version
 from pathlib import Path
 
 import pytest
@@ -84,3 +86,25 @@ def test_every_public_name_loads_and_is_in_the_reference():
     for name in headrace.__all__:
         assert getattr(headrace, name).__doc__
         assert re.search(rf"^#+ .*`{name}`", reference, re.MULTILINE), name
+
+
+def test_the_reference_lists_import_paths_that_work_and_every_argument():
+    reference = (ROOT / "docs/api.md").read_text()
+    rows = re.findall(
+        r"^\| `(headrace[\w.]*)` \| (.*) \|$", reference.partition("LitData's import paths")[2], re.MULTILINE
+    )
+    listed = {module: re.findall(r"`(\w+)`", names) for module, names in rows}
+    for module, names in listed.items():
+        assert all(getattr(import_module(module), name).__doc__ for name in names)
+    for module in ("headrace.streaming", "headrace.streaming.item_loader"):
+        assert sorted(listed[module]) == sorted(import_module(module).__all__)
+    from_torch = {"pin_memory_device", "sampler", "batch_sampler"}
+    for name in set(headrace.__all__) - {"HeadraceError"}:
+        signature = re.search(rf"^{name}\((.*?)\)$", reference, re.MULTILINE | re.DOTALL)[1]
+        arguments = inspect.signature(getattr(headrace, name)).parameters.keys() - from_torch
+        assert arguments <= set(re.findall(r"\w+", signature)), name
+
+
+def test_the_version_is_the_packages_and_has_its_changes_listed():
+    assert headrace.__version__ == version("headrace")
+    assert f"\n## {headrace.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()

@@ -194,7 +194,13 @@ class StreamingDataLoader(Resumable, DataLoader[Any]):  # type: ignore[misc]
 
     @property
     def current_epoch(self) -> int:
-        """The epochs that have begun, as LitData counts: 1 during the first."""
+        """The epochs that have begun, as LitData counts: 1 during the first.
+
+        Example:
+            >>> loader = StreamingDataLoader(range(4), 2)
+            >>> [loader.current_epoch for _ in range(2) for batch in loader]
+            [1, 1, 2, 2]
+        """
         return self.session.epochs_begun
 
     def on(self, fabric: "Fabric | Any", *, input_sharding: Any = None) -> HostedLoader:
