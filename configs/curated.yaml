@@ -1,5 +1,5 @@
 # One device, on a view that a function builds.
-#   python examples/prepare_text.py docs/*.md data/text
+#   python examples/prepare_text.py $(git ls-files '*.py') data/text
 #   python examples/train_from_config.py fit --config configs/curated.yaml
 seed_everything: 42
 ckpt_path: last  # Resumes if there is a checkpoint, and starts afresh if not.
@@ -21,5 +21,6 @@ trainer:
       init_args:
         dirpath: runs/curated
         every_n_train_steps: 50
+        save_top_k: -1  # Keep them all, to go back to one from before a loss spike.
         save_last: true
         enable_version_counter: false

@@ -49,7 +49,7 @@ def train(fabric, options):
     model = GPT(options.vocabulary, options.context, options.width, options.depth).to(fabric.device)
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), lr=1e-3))
 
-    # The loader's state goes in as a plain value and comes back by hand, which is right for sharded checkpoints too.
+    # Fabric saves and restores the loader like the model, in sharded checkpoints too.
     state = {"model": model, "optimizer": optimizer, "step": 0, "data": loader}
     checkpoint = options.checkpoint_dir / "last.ckpt"
     if checkpoint.exists():

@@ -20,7 +20,7 @@ ON_CPU = ("--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "-
 FORKED = ("--trainer.strategy=ddp_fork", "--trainer.devices=2")
 RUNS = {
     "local": ("runs/local", 48, ()),
-    "curated": ("runs/curated", 48, ()),
+    "curated": ("runs/curated", 48, ("--trainer.callbacks.save_top_k=1",)),
     "multi_gpu": ("runs/multi_gpu", 48, FORKED),
     "tpu": ("saved", 64, ("--data.train=data/text", "--trainer.devices=1")),
     "vertex_ai": ("saved", 48, ("--data.train=data/text", *FORKED)),

@@ -5,6 +5,8 @@ import logging
 import reprlib
 import sys
 import warnings
+from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 
@@ -48,6 +50,7 @@ def warn(message: str) -> None:
     warnings.warn(message, HeadraceWarning, stacklevel=level)
 
 
+_MOST_NAMES = 40
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
 
@@ -60,3 +63,9 @@ def printable(text: str) -> str:
 def brief(value: object) -> str:
     """A user's value for a message: of bounded length, with control characters escaped."""
     return _BRIEF.repr(value)
+
+
+def brief_names(fields: Collection[object]) -> str:
+    """A dataset's fields for a message. Enough of them are shown for the user to find the one that was meant."""
+    more = f" and {len(fields) - _MOST_NAMES:,} more" if len(fields) > _MOST_NAMES else ""
+    return ", ".join(map(brief, islice(fields, _MOST_NAMES))) + more or "none, as its samples are not dicts"

@@ -29,7 +29,7 @@ def test_datasets_and_views(rows, tmp_path):
     part = train_test_split(rows, [0.5, 0.5], stratify="label")[0]
     views = {
         "2,000 samples in */rows, with fields id, label": rows,
-        "1,000 samples in */rows, selected, resampled, with fields id, label": part.resample(balance="label"),
+        "1,000 samples in */rows, split, resampled, with fields id, label": part.resample(balance="label"),
         "2,000 samples in */rows, joined, with fields id, label, score": rows.join({"score": np.zeros(2000)}),
         "2,000 samples in */rows, 2 excluded, with fields id, label": rows.exclude([3, 4]),
         "1,997 windows in */rows, with fields id, label": rows.windows(4),
@@ -51,10 +51,19 @@ def test_mixtures(rows, tmp_path):
 def test_loaders_say_where_they_are(rows):
     loader = StreamingDataLoader(rows, global_batch_size=8, shuffle=True, seed=7)
     next(iter(loader))
-    wanted = "<StreamingDataLoader at step 1 in epoch 0, global_batch_size=8, shuffle=True, seed=7: 2,000 samples in "
+    wanted = (
+        "<StreamingDataLoader at step 1 in epoch 0, global_batch_size=8, shuffle=True, seed=7: <StreamingDataset: 2,000"
+    )
     assert repr(loader).startswith(wanted)
     assert wanted in repr(loader.on(L.Fabric(accelerator="cpu")))
     assert "batch_size=4, shuffle=True, seed=42: 10 samples" in repr(StreamingSampler(10, 4))
+
+
+def test_a_data_module_and_its_loaders(rows):
+    data = StreamingDataModule(rows, val_split=0.5, batch_size=4)
+    assert repr(data) == f"<StreamingDataModule: train={rows!r}, val_split=0.5, batch_size=4>"
+    assert repr(data.val_dataloader()).startswith("<StreamingDataLoader at step 0")
+    assert "/rows, split, with fields" in repr(data.val_dataloader())
 
 
 def test_nothing_is_opened_and_no_secret_is_shown(rows, tmp_path):

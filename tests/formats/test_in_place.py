@@ -382,7 +382,7 @@ def test_folders_as_people_really_have_them(tmp_path):
     folder = put(tmp_path / "j", {"a.jsonl": b'{"id": 0}\n{"id": 1, "rare": 2}', "dataset_info.json": b'{"rows": 2}'})
     for _ in range(2):
         assert list(StreamingDataset(folder, scan_dir=folder / "scans", columns=["rare"])) == [{}, {"rare": 2}]
-    with pytest.raises(HeadraceError, match=r"has the field 'idd'. They have \['id', 'rare'\]"):
+    with pytest.raises(HeadraceError, match=r"has the field 'idd'. They have 'id', 'rare'"):
         StreamingDataset(folder, columns=["idd"])
     with pytest.raises(HeadraceError, match=r"'a.jsonl' and 'notes.json'.*\*.jsonl"):
         StreamingDataset(put(folder, {"notes.json": b'{"rows": 2}'}))

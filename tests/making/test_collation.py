@@ -143,3 +143,8 @@ def test_a_fields_list_of_lists_is_padded_as_an_array():
     first, second = pad([{"choices": ([1], [2])}, {"choices": ([1], [2, 3])}])["choices"]
     assert (first.tolist(), second.tolist()) == ([[1], [1]], [[2, -1], [2, 3]])
     assert pad([np.frombuffer(b"ab", np.int8), np.frombuffer(b"c", np.int8)]).tolist() == [[97, 98], [99, -1]]
+
+
+def test_flipped_arrays_are_padded():
+    flipped = [np.arange(2 * length).reshape(length, 2)[::-1, ::-1] for length in (1, 2)]
+    assert PadCollate()(flipped).tolist() == [[[1, 0], [0, 0]], [[3, 2], [1, 0]]]

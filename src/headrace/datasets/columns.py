@@ -13,7 +13,7 @@ import torch
 
 from headrace.datasets.samples import blamed
 from headrace.datasets.sources import IndexedSource, Source, StoredSource
-from headrace.errors import HeadraceError, brief, log
+from headrace.errors import HeadraceError, brief, brief_names, log
 from headrace.formats.derived.blocks import length_of
 from headrace.formats.derived.rows import Rows
 from headrace.formats.reader import Unstacked, settled
@@ -52,7 +52,7 @@ def column_of(source: Source, key: Key) -> Array:
     reader, view = source.reader, source.view
     source.require_stored_rows("A column")
     if isinstance(key, str) and reader.lacks(key):
-        known = brief(list(reader.fields or ()))
+        known = brief_names(reader.fields or ())
         raise HeadraceError(f"{reader.url} has no field {brief(key)}. Its fields are {known}.")
     if not source.count or (key is len and source.block_size):
         return np.full(source.count, source.block_size or 0)

@@ -17,6 +17,7 @@ from headrace.storage.cache.tables import shared
 from headrace.system.tables import Array, Table
 
 _ROWS_TO_JUDGE_BY = 64
+_LONGEST_ID_WITH_SPACES = 64
 _BY_KEY = "or join by a field that both have, with on=."
 
 
@@ -113,7 +114,7 @@ def _check_same_rows(source: StoredSource, side: StoredSource) -> None:
             f"{side.label} was made from other data than this view of {source.label}, so their rows would not match. "
             f"Make it again with optimize(fn, dataset, ...), {_BY_KEY}"
         )
-    if side.reader.stores_by_column and (key := _shuffled_key(source, side)):
+    if not made_from and (key := _shuffled_key(source, side)):
         raise HeadraceError(
             f"{side.label} has the values of {brief(key)} in another order than {source.label}, so their rows would "
             f"not match. Pass on={brief(key)}, or leave that field out."
@@ -122,16 +123,39 @@ def _check_same_rows(source: StoredSource, side: StoredSource) -> None:
 
 def _shuffled_key(source: StoredSource, side: StoredSource) -> str | None:
     """A field of both that looks like an id, judged by some of the rows."""
-    rows = np.unique(np.linspace(0, source.count - 1, _ROWS_TO_JUDGE_BY).astype(np.int64))
-    for name in side.columns or side.reader.fields or ():
-        if source.reader.fields is None or name not in source.reader.fields:
-            continue
-        own = [each.get(name) if type(each) is dict else None for each in source.rows.read(rows, (name,))]
-        if all(isinstance(each, int | str | np.integer) for each in own) and len(set(own)) == len(own):
+    rows, shared_names = np.unique(np.linspace(0, source.count - 1, _ROWS_TO_JUDGE_BY).astype(np.int64)), _names(source)
+    for name in filter(shared_names.__contains__, side.columns or _names(side)):
+        own = _values_at(source, rows, name)
+        if all(map(_may_be_an_id, own)) and len(set(own)) == len(own) and _values_at(side, rows, name) != own:
             theirs = column_of(side, name)
-            if theirs.dtype.kind in "iuU" and theirs[rows].tolist() != own and np.isin(np.array(own), theirs).all():
+            if _has_all(theirs, own):
                 return name
     return None
+
+
+def _names(source: StoredSource) -> list[str]:
+    """Some formats, such as JSON Lines, don't list their fields."""
+    if source.reader.fields is not None:
+        return list(source.reader.fields)
+    first = source.reader.read(np.array([0]))[0]
+    return list(first) if type(first) is dict else []
+
+
+def _values_at(source: StoredSource, rows: Ints, name: str) -> list[Any]:
+    return [each.get(name) if type(each) is dict else None for each in source.rows.read(rows, (name,))]
+
+
+def _may_be_an_id(value: Any) -> bool:
+    """A path or a URL may be long. Long prose is no id, and would be costly to read whole."""
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_ID_WITH_SPACES or " " not in value
+    return isinstance(value, int | np.integer)
+
+
+def _has_all(column: Array, values: list[Any]) -> bool:
+    if column.dtype.kind == "O":
+        return set(values) <= set(filter(_may_be_an_id, column))
+    return column.ndim == 1 and column.dtype.kind in "iuU" and bool(np.isin(np.array(values), column).all())
 
 
 def _by_key(source: StoredSource, side: StoredSource, on: str) -> Ints:

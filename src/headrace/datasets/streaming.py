@@ -23,7 +23,7 @@ from headrace.datasets.storing import STORED
 from headrace.datasets.tokens import TokensLoader
 from headrace.datasets.transforms import Transform, apply, as_functions
 from headrace.datasets.viewing import SampleIndexError, Viewable
-from headrace.errors import HeadraceError, brief
+from headrace.errors import HeadraceError, brief, brief_names
 from headrace.formats.opening import open_reader
 from headrace.formats.reader import Columns, Reader, ReadOptions
 from headrace.order import views
@@ -32,7 +32,6 @@ from headrace.storage.locations import Location
 from headrace.topology import Topology
 
 _MAX_SUBSAMPLE = 10_000
-_MAX_LISTED_COLUMNS = 40
 
 AnyDataset = TypeVar("AnyDataset", bound="StreamingDataset")
 
@@ -170,7 +169,7 @@ class StreamingDataset(Viewable):
             return f"<{type(self).__name__} {vars(self)[STORED]['arguments']['input_dir']}>"
         if "_headrace_source" not in vars(self) or "_headrace_is_unfinished" in vars(self):
             return object.__repr__(self)
-        operations = [operation for operation, _ in self._headrace_views]
+        operations = ["split" if "held_out" in given else name for name, given in self._headrace_views]
         return f"<{type(self).__name__}: {describe_source(self._headrace_rows(), operations)}>"
 
     @property
@@ -293,9 +292,6 @@ def _checked_columns(columns: Sequence[str] | None, reader: Reader) -> Columns:
     if not isinstance(columns, list | tuple) or not columns or not all(isinstance(each, str) for each in columns):
         raise HeadraceError(f"columns must be a list of the names of fields, but is {brief(columns)}.")
     if unknown := list(filter(reader.lacks, columns)):
-        known = (
-            ", ".join(map(brief, list(reader.fields or ())[:_MAX_LISTED_COLUMNS]))
-            or "none, as its samples are not dicts"
-        )
+        known = brief_names(reader.fields or ())
         raise HeadraceError(f"{reader.url} has no column {brief(unknown[0])}. Its columns are: {known}.")
     return tuple(dict.fromkeys(columns))

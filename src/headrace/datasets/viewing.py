@@ -85,7 +85,7 @@ class Viewable(CatalogDataset):
         Fields of the same name are replaced. The order stays the same, so a join can be added at a resume.
 
         Args:
-            other: A location, a `StreamingDataset`, or `{name: array}`.
+            other: A location, a `StreamingDataset`, a data frame, or `{name: array}`.
             on: A field that both have. Without it, the other has a row for each sample of this view.
 
         Example:

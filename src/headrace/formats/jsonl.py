@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from headrace.errors import HeadraceError, brief, log
+from headrace.errors import HeadraceError, brief, brief_names, log
 from headrace.formats.common.base import ForeignReader, distinct, edges_of, pieces_of
 from headrace.formats.common.decompression import codec_of, unpack
 from headrace.formats.common.faults import BadFileError
@@ -103,7 +103,7 @@ class JsonLinesReader(ForeignReader):
         if unknown and fields:
             raise HeadraceError(
                 f"None of the first {stop:,} lines of {self.url} has the field {brief(unknown[0])}. They have "
-                f"{brief(list(fields))}. If it is only rare, leave columns= out, and pick fields in a transform."
+                f"{brief_names(fields)}. If it is only rare, leave columns= out, and pick fields in a transform."
             )
 
     def expect(self, starts: Ints, stops: Ints, columns: Columns = None) -> None:

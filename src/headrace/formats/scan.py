@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import HeadraceError, brief
+from headrace.errors import HeadraceError, brief, brief_names
 from headrace.formats.common.base import ForeignReader
 from headrace.formats.reader import Columns, Reader
 from headrace.storage.store import DamagedFileError
@@ -29,7 +29,7 @@ class Scan:
         if not len(reader):
             raise HeadraceError(f"The dataset at {reader.url} has no samples. Write it again, with some.")
         if unknown := [name for name in columns or () if reader.lacks(name)]:
-            known = brief(list(reader.fields or ()))
+            known = brief_names(reader.fields or ())
             raise HeadraceError(f"{reader.url} has no column {brief(unknown[0])}. Its columns are {known}.")
         chosen = tuple(dict.fromkeys(columns)) if columns else None
         reader.prepare(chosen)

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from headrace.compat.lightning import Trainer
 
 _MOST_DEFAULT_WORKERS = 8
+_SHOWN_ARGUMENTS = ("weights", "val_split", "batch_size", "global_batch_size")
 _HOMES = {"lightning": "headrace.lightning", "pytorch_lightning": "headrace.lightning.standalone"}
 
 
@@ -198,6 +199,8 @@ class DataModuleBase(StoredByArguments):
     def __repr__(self) -> str:
         splits = {name: as_list(each) for name, each in vars(self).get("_splits", {}).items() if each is not None}
         parts = [f"{name}={listed(list(map(describe_given, each)), ' + ')}" for name, each in splits.items()]
+        given = vars(self).get("_headrace_given", {})
+        parts += [f"{name}={brief(given[name])}" for name in _SHOWN_ARGUMENTS if given.get(name) is not None]
         return f"<{type(self).__name__}: {', '.join(parts) or 'no data'}>"
 
     @property

@@ -35,6 +35,9 @@ class Feed:
         """Lightning sets this under `seed_everything(workers=True)`."""
         self.loader.worker_init_fn = function
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.loader!r}>"
+
     def __len__(self) -> int:
         return self._length
 

@@ -92,7 +92,8 @@ def check_splits(source: Source, entry: SavedSource) -> None:
 def difference(source: Source, entry: SavedSource) -> str | None:
     """What keeps a source from being the saved one, with or without more appended."""
     if source.form != entry.form:
-        return f"it was read as {entry.form or 'whole samples'}, and now as {source.form or 'whole samples'}"
+        before, now = (form or "whole samples" for form in (entry.form, source.form))
+        return f"its view or block size has changed: it was read as {before}, and now as {now}"
     if source.pin and entry.pin and (conflict := source.pin.conflict_with(entry.pin)):
         return conflict
     if source.fingerprint(entry.segments) == entry.fingerprint:

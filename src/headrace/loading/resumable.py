@@ -10,7 +10,7 @@ import torch
 from headrace import standby
 from headrace.compat import accelerate
 from headrace.compat.torch import copy_of_loader
-from headrace.datasets.describing import describe_mixture, describe_source
+from headrace.datasets.describing import describe_source
 from headrace.datasets.storing import STORED, StoredByArguments
 from headrace.errors import HeadraceError
 from headrace.loading.exactness import StateGuard
@@ -74,9 +74,10 @@ class Resumable(StoredByArguments):
         plan, position = session.plan, session.position
         sizes = [f"{name}={size}" for name, size in session.batching.arguments.items() if size]
         settings = ", ".join([*sizes, f"shuffle={plan.preferences.shuffle or False}", f"seed={plan.seed}"])
-        catalog = plan.catalog
-        data = describe_source(catalog.sources[0]) if len(catalog.sources) == 1 else describe_mixture(catalog)
-        return f"<{type(self).__name__} at step {position.step:,} in epoch {position.epoch:,}, {settings}: {data}>"
+        dataset = vars(self).get("dataset", vars(self).get("_headrace_data"))
+        data = repr(dataset) if isinstance(dataset, StoredByArguments) else describe_source(plan.catalog.sources[0])
+        kind = next(each.__name__ for each in type(self).__mro__ if not each.__name__.startswith("_"))
+        return f"<{kind} at step {position.step:,} in epoch {position.epoch:,}, {settings}: {data}>"
 
     @property
     def ends_step(self) -> bool:

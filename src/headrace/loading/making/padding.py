@@ -29,7 +29,8 @@ class PadCollate:
     """A `collate_fn` for samples of uneven length. It pads sequences at their end, to the batch's longest.
 
     A sequence is a list of numbers, a field's list of such lists, an array or a tensor. It is padded if its length
-    varies in the batch, if an argument names its field, or if it has one dimension and `pad_values` is no dict.
+    varies in the batch, if an argument names its field, or if it has one dimension and `pad_values` is no dict. So
+    for one shape in every batch, name the fields that have several dimensions, such as boxes.
 
     Args:
         pad_values: One value for all, or `{field: value}`. Where none is given it is 0, but -100 for integers named
@@ -222,8 +223,9 @@ def _as_tensor(value: Any, field: Field, row: int) -> torch.Tensor:
     if isinstance(value, list):
         own = Field(lambda _: field.name_sample(row), field.keys)
         value = _array_of_lists(value, own)
-    is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable  # torch would warn.
-    return torch.as_tensor(value.copy() if is_read_only else value)
+    # torch warns of a read-only array, and refuses a flipped one.
+    needs_copy = isinstance(value, np.ndarray) and (not value.flags.writeable or min(value.strides) < 0)
+    return torch.as_tensor(value.copy() if needs_copy else value)
 
 
 def _array_of_lists(items: list[Any], field: Field) -> NDArray[Any]:
