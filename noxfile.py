@@ -177,7 +177,7 @@ def gpu(session):
 
 @nox.session(python=False)
 def benchmark(session):
-    """headrace beside other loaders, each with all its dependencies. It takes about an hour and 30 GB of disk."""
+    """headrace beside other loaders, each with all its dependencies. It takes about 45 minutes and 30 GB of disk."""
     peers = environment(session, "benchmark", (*VISION[:2], "-e", ".[benchmark]", *PEERS))
     mosaic = borrowing(session, "mosaic", peers, MOSAIC[:1])  # It pins older libraries than the others can use.
     options = ("--minio", minio_program(session), "--mosaic-python", str(mosaic / "python"))

@@ -73,7 +73,7 @@ def pictures(folder: Path, minio: str) -> None:
 def lines(folder: Path, _: str) -> None:
     def ours(files: str, workers: int, cache: str) -> Any:
         dataset = StreamingDataset(files, cache_dir=cache, scan_dir=folder / "scans")
-        return StreamingDataLoader(dataset, BATCH, shuffle=True, num_workers=workers, collate_fn=len)
+        return StreamingDataLoader(dataset, BATCH, shuffle=True, drop_last=False, num_workers=workers, collate_fn=len)
 
     def theirs(files: str, workers: int, cache: str) -> Any:
         import datasets
