@@ -34,6 +34,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    # Half a million imported objects would otherwise be walked again and again, and copied after each fork.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _no_seed_from_another_test():
     yield
