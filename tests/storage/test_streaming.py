@@ -229,7 +229,6 @@ def test_a_local_source_in_a_mixture_is_untouched_even_inside_the_cache_folder(l
 
 
 @pytest.mark.stragglers
-@pytest.mark.stragglers
 def test_a_chunk_that_is_arriving_slowly_is_not_read_before_it_is_whole(tmp_path, http_folder, behind_proxy):
     samples = [{f"a long key, to make a large head {number}" * 20: sample(number)} for number in range(360)]
     folder, proxy = behind_proxy(http_folder.upload(write(tmp_path, samples, chunk_size=3)))
