@@ -34,6 +34,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    # All workers must collect the same names, and the bytes of a gzip, zip or tar hold the time of their making.
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_finish():
     # Half a million imported objects would otherwise be walked again and again, and copied after each fork.
     gc.collect()
