@@ -92,7 +92,9 @@ def test_an_outage_is_ridden_out_and_logged(faulty, monkeypatch, caplog):
 
 
 @pytest.mark.stragglers
-@pytest.mark.parametrize("faults", [["stall"], ["trickle"], ["trickle", "stall"]], ids=", ".join)
+@pytest.mark.parametrize(
+    "faults", [["stall"], ["trickle"], ["trickle", "stall"], ["trickle", "cut", "503"]], ids=", ".join
+)
 def test_another_request_overtakes_stragglers(faulty, faults):
     folder, proxy = faulty
     store = folder.store(stall_seconds=1000)

@@ -233,3 +233,14 @@ def test_a_hedge_that_fails_at_once_does_not_drop_a_healthy_request(monkeypatch)
     is_first, has_failed, asking = threading.Lock(), threading.Event(), Retries({})
     asking.hedged(str, 0)
     assert asking.hedged(attempt, 0) == "first"
+
+
+def test_no_more_than_three_requests_are_under_way_for_one_read(monkeypatch):
+    monkeypatch.setattr(retries, "_SOONEST_HEDGE_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "_TIMES_TO_JUDGE_BY", 1)
+    sent, is_over, asking = [], threading.Event(), Retries({"stall_seconds": 1})
+    asking._paces.append(0)
+    with pytest.raises(Fault, match="no whole answer"):
+        asking.hedged(lambda: sent.append(1) or is_over.wait(30), 0)
+    is_over.set()
+    assert len(sent) == 3

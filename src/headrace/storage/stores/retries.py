@@ -29,6 +29,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 15
 _QUIET_SECONDS, _REMINDER_SECONDS = 5, 60
 _SOONEST_HEDGE_SECONDS = 0.5
 _TIMES_TO_JUDGE_BY = 8
+_MOST_AT_ONCE = 3
 
 # Not the global generator: training code seeds that, alike on every rank.
 _jitter = random.SystemRandom()
@@ -128,7 +129,7 @@ class Retries:
                 return result
 
     def hedged(self, attempt: Callable[[], T], size: int) -> T:
-        """Make a read of about `size` bytes, and up to two more if it takes far longer than usual. The first wins."""
+        """Make a read of about `size` bytes, and more while it takes far longer than usual. The first answer wins."""
         outcomes: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
         work = 1 + size / 1e6
 
@@ -149,13 +150,15 @@ class Retries:
         # A socket's own time limit never ends a body that trickles.
         limit = self.stall_seconds * (2 + work)
         first = max(5 * usual * work, self._soonest_hedge)
-        running = 0
-        for wait in (first, 8 * first, limit) if 8 * first < limit else (min(first, limit), limit):
-            start_thread(run)
-            running, deadline = running + 1, time.monotonic() + wait
+        running, wait, deadline = 0, min(first, limit), time.monotonic() + min(9 * first, limit) + limit
+        while (now := time.monotonic()) < deadline:
+            if running < _MOST_AT_ONCE:
+                start_thread(run)
+                running += 1
+            until, wait = min(now + wait, deadline), 8 * first
             with suppress(queue.Empty):
                 # A hedge may be turned away at once while the first request is healthy.
-                while isinstance(outcome := outcomes.get(timeout=max(deadline - time.monotonic(), 0)), BaseException):
+                while isinstance(outcome := outcomes.get(timeout=max(until - time.monotonic(), 0)), BaseException):
                     if not (running := running - 1):
                         raise outcome
                 return outcome[0]
