@@ -5,9 +5,9 @@
 """
 
 import base64
+import itertools
 import math
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -27,6 +27,8 @@ from tests.storage.web import FaultyProxy, WebServer, serve_file
 
 BUCKET = "bucket"
 S3_LOGIN = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing-secret", "region_name": "us-east-1"}
+# Each process has its own servers. A random name would now and then hold text that a test looks for or replaces.
+_FOLDER_NAMES = (f"folder-{number:04}" for number in itertools.count())
 
 AZURE_ACCOUNT, AZURE_KEY = "testing", base64.b64encode(b"testing-secret").decode()
 S3, AZURE = pytest.param("s3", marks=pytest.mark.s3), pytest.param("azure", marks=pytest.mark.azure)
@@ -151,17 +153,17 @@ def azure_endpoint():
 
 @pytest.fixture
 def azure_folder(azure_endpoint):
-    return Folder("az", azure_endpoint, secrets.token_hex(6))
+    return Folder("az", azure_endpoint, next(_FOLDER_NAMES))
 
 
 @pytest.fixture
 def s3_folder(s3_endpoint):
-    return Folder("s3", s3_endpoint, secrets.token_hex(6))
+    return Folder("s3", s3_endpoint, next(_FOLDER_NAMES))
 
 
 @pytest.fixture
 def gcs_folder(gcs_endpoint):
-    return Folder("gs", gcs_endpoint, secrets.token_hex(6))
+    return Folder("gs", gcs_endpoint, next(_FOLDER_NAMES))
 
 
 @pytest.fixture
