@@ -19,6 +19,7 @@ from PIL import Image
 
 from headrace import HeadraceError, StreamingDataLoader, StreamingDataModule, StreamingDataset
 from headrace.cli import main
+from headrace.errors import HeadraceWarning
 from headrace.formats import finding, jsonl, lines
 from headrace.formats.common import file_list
 from headrace.prefetcher.process import prefetchers
@@ -155,6 +156,81 @@ def test_a_resume_names_the_files_that_have_changed(tmp_path, make, name, conten
         change()
         with pytest.raises(HeadraceError, match=said):
             resumed(folder)
+
+
+def stopped(location, **options):
+    """The state after one batch, and the ids that are still to come."""
+    batches = iter(loader := loader_of(location, **options))
+    next(batches)
+    return loader.state_dict(), [batch["id"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("part_bytes", [1 << 13, 1 << 26])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        (b'{"id": 700,', b'{"id": 701,'),
+        (b'700"}\n{"id": 701', b'70"}\n{"id": 7010'),
+        (b'{"id": 700, "text": "\xc3\xa9 700"}', b'{"id": 700}\n{"id":     70000}'),
+    ],
+    ids=["a value", "where a line ends", "the count of lines"],
+)
+def test_a_resume_names_lines_that_were_edited_to_the_same_size(tmp_path, monkeypatch, part_bytes, edit):
+    monkeypatch.setattr(lines, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(jsonl, "PART_BYTES", part_bytes)
+    state, rest = stopped(folder := rows(tmp_path / "data", 2, 900))
+    put(folder, {"0.jsonl": (text := (folder / "0.jsonl").read_bytes())})
+    assert [batch["id"].tolist() for batch in loader_of(folder, state)] == rest
+    put(folder, {"0.jsonl": (edited := text.replace(*edit))})
+    assert (len(edited), edited == text) == (len(text), False)
+    with pytest.raises(HeadraceError, match=r"'0.jsonl' was changed"):
+        loader_of(folder, state)
+
+
+def test_a_resume_goes_on_when_files_of_lines_are_appended(tmp_path):
+    state, rest = stopped(folder := rows(tmp_path, 2))
+    loader = loader_of(put(folder, {"2.jsonl": b'{"id": 40}\n{"id": 41}'}), state)
+    assert [batch["id"].tolist() for batch in loader] == rest
+    assert sorted(each for batch in loader for each in batch["id"].tolist()) == list(range(42))
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_resume_names_a_loose_file_that_was_edited_to_the_same_size(gcs_folder, tmp_path, is_remote):
+    def resumed(**more):
+        return [batch["id"].tolist() for batch in loader_of(location, state, **options, **more)]
+
+    folder = pictures(tmp_path / "data", 24)
+    location = gcs_folder.upload(folder).url if is_remote else folder
+    options = {"storage_options": gcs_folder.storage_options} if is_remote else {}
+    state, rest = stopped(location, scan_dir=tmp_path / "scans", **options)
+    assert resumed() == rest
+    assert len(png(50)) == len(png(6))
+    (gcs_folder.store() if is_remote else LocalStore(folder)).write("cat/006.png", png(50))
+    edited = [[50 if each == 6 else each for each in batch] for batch in rest]
+    assert edited != rest
+    for node in ({}, {"cache_dir": tmp_path / "other", "scan_dir": tmp_path / "scans"}):
+        with pytest.warns(HeadraceWarning, match=r"'cat/006.png' was written again"):
+            assert resumed(**node) == edited
+    if is_remote:
+        with pytest.warns(HeadraceWarning, match="some of its files were written again"):
+            assert resumed(cache_dir=tmp_path / "third") == edited
+
+
+def test_loose_files_that_each_node_copies_for_itself_resume_without_a_word(tmp_path):
+    state, rest = stopped(folder := pictures(tmp_path / "data"))
+    folder.rename(tmp_path / "of the lost node")
+    for options in ({}, {"cache_dir": tmp_path / "other"}):
+        assert [batch["id"].tolist() for batch in loader_of(pictures(folder), state, **options)] == rest
+
+
+def fit_own_copy(folder):
+    module = StreamingDataModule(pictures(folder / os.environ["LOCAL_RANK"]), batch_size=2, train_transform=with_id)
+    quiet_trainer(max_epochs=1, devices=2, strategy="ddp").fit(model := Recorder(), module)
+    return model.steps
+
+
+def test_ranks_with_their_own_copies_of_loose_files_agree(tmp_path):
+    assert sorted(each for step in on_ranks(2, fit_own_copy, tmp_path)[0] for each in step) == list(range(12))
 
 
 @pytest.mark.parametrize(("make", "name"), [(pictures, "cat-big/001.png"), (rows, "0.jsonl")])

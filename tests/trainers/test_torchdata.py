@@ -102,3 +102,16 @@ def test_show_finds_the_batches_of_all_ranks(data, workers, tmp_path, capsys):
     for step in (0, 7, 8, 19):
         assert main(["show", str(data), "--step", str(step), "--checkpoint", str(tmp_path / "state.pt"), "--json"]) == 0
         assert [each["index"] for each in json.loads(capsys.readouterr().out)["samples"]] == steps[step]
+
+
+def test_a_copy_of_loose_files_resumes(tmp_path):
+    def loader_for(folder):
+        folder.mkdir()
+        for number in range(12):
+            (folder / f"{number}.wav").write_bytes(bytes([number]))
+        return StatefulDataLoader(StreamingDataset(f"{folder}/*.wav", shuffle=True), 2)
+
+    next(batches := iter(first := loader_for(tmp_path / "data")))
+    (second := loader_for(tmp_path / "copy")).load_state_dict(first.state_dict())
+    assert len(rest := list(batches)) == 5
+    assert list(second) == rest

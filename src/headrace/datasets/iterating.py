@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -54,9 +55,8 @@ class OwnSamples(Iterator[Any]):
     @cached_property
     def _facts(self) -> dict[str, Any]:
         plan, catalog = self._plan, self._plan.catalog
-        sources = [
-            source_to_json(SavedSource.of(*pair)) for pair in zip(catalog.sources, plan.fresh_tracks(), strict=True)
-        ]
+        entries = map(SavedSource.of, catalog.sources, plan.fresh_tracks())
+        sources = [source_to_json(replace(entry, stamp="")) for entry in entries]  # A copy of the files must resume.
         return {
             "sources": json.dumps({"kind": catalog.kind, "epoch_size": catalog.size, "stage": 0, "sources": sources}),
             "seed": plan.seed,

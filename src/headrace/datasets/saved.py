@@ -3,7 +3,7 @@
 import base64
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from headrace.order.streams import Stretch, Track
 from headrace.order.views import LONGEST_BLOCK, SplitBlocks
 from headrace.system.tables import digest_of
 
-_OPTIONAL_KEYS = ("removed_at", "contents", "max_blocks", "excluded", "recut")
+_OPTIONAL_KEYS = ("removed_at", "contents", "stamp", "max_blocks", "excluded", "recut")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,8 @@ class SavedSource:
     track: Track
     contents: str = ""
     """Empty for native data, and in the states of release 0.1."""
+    stamp: str = field(default="", compare=False, repr=False)
+    """Only for loose files. Ranks that read their own copies have different ones, and still agree."""
     max_blocks: Sequence[int] = ()
     """For each split in `form`. Release 0.1 saved none."""
     excluded: tuple[int, str] | None = None
@@ -45,6 +47,7 @@ class SavedSource:
             pin=source.pin,
             track=track,
             contents=source.contents(),
+            stamp=source.reader.stamp if isinstance(source, StoredSource) else "",
             max_blocks=tuple(split.max_block for split in splits_of(source)),
             excluded=(len(source.excluded), digest_of(source.excluded.values)) if source.excluded else None,
         )

@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError, brief, brief_names, log
 from headrace.formats.common.base import ForeignReader, distinct, edges_of, pieces_of
 from headrace.formats.common.decompression import codec_of, unpack
 from headrace.formats.common.faults import BadFileError
-from headrace.formats.common.file_list import FileList
+from headrace.formats.common.file_list import FileList, told
 from headrace.formats.common.files import Derived, File, Files, Stored, survey_once
 from headrace.formats.common.look_ahead import LookAhead, Spans
 from headrace.formats.lines import HEAD, LINE, PART_BYTES, Head, scan_part
@@ -28,6 +28,7 @@ from headrace.storage.blobs import Blob
 from headrace.storage.hints import NO_HINTS, ReadHints
 from headrace.storage.ranges import RangeReader
 from headrace.storage.scans import Scans
+from headrace.storage.store import FileInfo
 from headrace.system.paged import Paged
 from headrace.system.progress import progress_bar
 from headrace.system.threads import in_parallel
@@ -64,7 +65,7 @@ class JsonLinesReader(ForeignReader):
         found = _scan(url, files, scans)
         heads = [[Head(*each) for each in parts] for _, parts in found]
         segments = [
-            Segment(sum(h.lines for h in own), sum(h.size for h in own), file.name, _digest(own))
+            Segment(sum(h.lines for h in own), sum(h.size for h in own), file.name)
             for file, own in zip(files, heads, strict=True)
         ]
         super().__init__(url, Paged(segments), (head.lines for own in heads for head in own))
@@ -74,7 +75,9 @@ class JsonLinesReader(ForeignReader):
         self.unit_edges = distinct(self._edges) if any(codecs) else None
         self.wants_hints = not files[0].is_local or any(codecs)
         cache = files[0].cache
-        self._listing = FileList.of((file.info for file in files), cache, scans)
+        # Hashes stand for the versions, since those are the same for a copy.
+        hashed = (FileInfo(file.name, file.size, _digest(own)) for file, own in zip(files, heads, strict=True))
+        self._listing = FileList.of(hashed, cache, scans)
         self._tables = RangeReader(len(self._edges) - 1, self._parts.open_table, cache)
         self._texts = RangeReader(len(files), self._parts.open_text, cache)
         self._look_ahead = LookAhead(self._tables, self._texts)
@@ -118,10 +121,12 @@ class JsonLinesReader(ForeignReader):
         return f"line {before + within + 1} of {self._parts.files[file].url}"
 
     def contents(self, segments: int | None = None) -> str:
-        return f"{self._listing.digest(segments)}-{super().contents(segments)}"
+        return f"{self._listing.digest(segments)}-{self._listing.version(0, segments)}"
 
     def changes_since(self, contents: str) -> str | None:
-        return self._listing.changes_since(contents.partition("-")[0], self._parts.files[0].cache, self._parts.scans)
+        (digest, _, version), cache, scans = contents.partition("-"), self._parts.files[0].cache, self._parts.scans
+        edited = self._listing.rewritten_since(version, cache, scans)
+        return self._listing.changes_since(digest, cache, scans) or (told(edited, "changed") if edited else None)
 
 
 @dataclass(frozen=True)

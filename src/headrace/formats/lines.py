@@ -1,6 +1,6 @@
 """Finds the lines of a text file that are not blank. The scan of a part of a file is a head and then a table:
 
-    | lines | line breaks | bytes scanned | a hash of the first bytes |      | start | size | line's number | ...
+    | lines | line breaks | bytes scanned | a hash of those bytes |      | start | size | line's number | ...
 
 A line belongs to the part in which it starts, and its number counts from that part's start.
 """
@@ -16,7 +16,6 @@ import numpy as np
 import xxhash
 
 from headrace.errors import HeadraceError
-from headrace.formats.common.base import PROBE_BYTES
 from headrace.formats.common.decompression import unpacking
 from headrace.formats.common.faults import MAX_UNPACKED_BYTES
 from headrace.formats.common.files import File, Window
@@ -69,7 +68,7 @@ class _Finder:
         self._last = before[-1] if before else _LF
         self._line = start if self._last in (_LF, _CR) else -1
         """Where the line that is open starts. Below 0 if it is not this part's."""
-        self._is_blank, self._breaks, self._digest = True, 0, 0
+        self._is_blank, self._breaks, self._hash = True, 0, xxhash.xxh3_64()
         self._number, self._found = 0, [np.zeros(0, LINE)]
 
     @property
@@ -80,8 +79,8 @@ class _Finder:
         return _STEP_PAST_THE_END + self.place - self._stop if 0 <= self._line < self._stop else 0
 
     def feed(self, piece: bytes) -> None:
-        if self.place == self._start:
-            self._digest = xxhash.xxh3_64_intdigest(piece[:PROBE_BYTES])
+        if self.place < self._stop:
+            self._hash.update(piece)
         if not self.place:
             _refuse_other_text(self._url, piece)
         codes = np.frombuffer(piece, np.uint8)
@@ -111,7 +110,7 @@ class _Finder:
         if 0 <= self._line < self._stop and not self._is_blank:
             self._add(*np.array([[self._line], [self.place], [self._number]]))
         lines, size = np.concatenate(self._found), min(self.place, self._stop) - self._start
-        return HEAD.pack(len(lines), self._breaks, size, self._digest) + lines.tobytes()
+        return HEAD.pack(len(lines), self._breaks, size, self._hash.intdigest()) + lines.tobytes()
 
     def _add(self, starts: Ints, stops: Ints, numbers: Ints) -> None:
         self._found.append(lines := np.empty(len(starts), LINE))

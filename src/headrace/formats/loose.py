@@ -15,7 +15,7 @@ import xxhash
 from headrace.errors import HeadraceError, brief, log
 from headrace.formats.common.base import PROBE_BYTES, ForeignReader, pieces_of
 from headrace.formats.common.faults import MAX_UNPACKED_BYTES, BadFileError
-from headrace.formats.common.file_list import FileList, KeptListing
+from headrace.formats.common.file_list import FileList, KeptListing, told
 from headrace.formats.common.images import KEPT_AS_THEY_CAME, PICTURE_SUFFIXES, image_file, open_image, require_pillow
 from headrace.formats.reader import Columns, Segment
 from headrace.order import Ints
@@ -46,7 +46,8 @@ class LooseReader(ForeignReader):
         frame_bytes = int(np.clip(2 ** (nbytes // len(files) // 16).bit_length(), *_FRAME_BYTES))
         self.files, self._folder, self._cache = files, _Folder(store, files, kept, frame_bytes), cache
         self._own_classes = _top_folders(url, files)
-        self._version = f"{url} {store.account} {files.version()}"
+        self.stamp = f"{xxhash.xxh3_64_hexdigest(os.fsencode(store.url))}-{files.version()}"
+        self._version = f"{url} {store.account} {self.stamp}"
         self.number_classes(self._own_classes)
         self.fields = {"image": ["image"]} if _is_picture(files[0].name) else {"bytes": ["bytes"]}
         self.fields |= {"label": ["int"], "class_name": ["str"], "path": ["str"]} if self.classes else {"path": ["str"]}
@@ -101,6 +102,16 @@ class LooseReader(ForeignReader):
         if contents.startswith(f"{self.files.digest()}-{self._probes}-"):
             return "its classes had other numbers, since the other splits had other folders"
         return self.files.changes_since(contents.partition("-")[0], self._cache, self.scans)
+
+    def rewritten_since(self, stamp: str) -> str | None:
+        place, _, version = stamp.partition("-")
+        if stamp == self.stamp or not self.stamp.startswith(f"{place}-"):
+            return None
+        names = self.files.rewritten_since(version, self._cache, self.scans)
+        # Jobs often copy their data to the same path on each new node, which gives every file another version.
+        if "://" not in self._folder.store.url and (names is None or len(names) == len(self)):
+            return None
+        return told(names, "written again") if names else "some of its files were written again"
 
     @cached_property
     def _probes(self) -> str:

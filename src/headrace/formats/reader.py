@@ -120,6 +120,8 @@ class Reader(ABC):
     """Whether `expect` is worth calling: the data must be downloaded or decompressed before it can be read."""
     version: str | None = None
     """Set by `open_reader`. It changes whenever the data does."""
+    stamp: str = ""
+    """For loose files, which are too many to hash: a digest of where they lie and of their versions there."""
     read_bytes: float | None = None
     """About what a sample takes in memory, if that is far from what it takes in storage."""
     made_from: str | None = None
@@ -166,6 +168,10 @@ class Reader(ABC):
 
     def changes_since(self, contents: str) -> str | None:
         """For a message: which files differ from when `contents` gave this."""
+        return None
+
+    def rewritten_since(self, stamp: str) -> str | None:
+        """For a message: which files were written again in the same place since it had this stamp."""
         return None
 
     def prepare(self, columns: Columns) -> None:  # noqa: B027

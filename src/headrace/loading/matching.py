@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from headrace.datasets.recutting import BLOCK_SIZE_IN_A_FORM, at_block_size
 from headrace.datasets.saved import SavedSource, splits_of
 from headrace.datasets.sources import IndexedSource, Source, StoredSource, fingerprints_of_starts
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, warn
 
 START_ANEW = "To train on this data from its start, load only the model's weights."
 
@@ -87,6 +87,15 @@ def check_splits(source: Source, entry: SavedSource) -> None:
                 f"{source.label} is split otherwise than when this state was saved, so samples would change sides "
                 f"between training and validation. Pass max_block={max_block} to train_test_split."
             )
+
+
+def warn_of_rewritten_files(source: Source, entry: SavedSource) -> None:
+    """No error, since a file that was only restored or touched can't be told from one that was edited."""
+    if isinstance(source, StoredSource) and (files := source.reader.rewritten_since(entry.stamp)):
+        warn(
+            f"In {source.label}, {files} since this state was saved. Every file keeps its step, and is read as it is "
+            "now. To repeat the earlier run exactly, restore any that you edited."
+        )
 
 
 def difference(source: Source, entry: SavedSource) -> str | None:

@@ -10,7 +10,16 @@ from headrace.datasets.saved import SavedSource
 from headrace.datasets.sources import Source
 from headrace.datasets.weights import WeightPlan
 from headrace.errors import log, warn
-from headrace.loading.matching import START_ANEW, ByContent, OtherDataError, check_splits, match, match_resized, without
+from headrace.loading.matching import (
+    START_ANEW,
+    ByContent,
+    OtherDataError,
+    check_splits,
+    match,
+    match_resized,
+    warn_of_rewritten_files,
+    without,
+)
 from headrace.loading.open_steps import saved_buckets, with_open_steps
 from headrace.loading.recounting import why_recounted
 from headrace.loading.recutting import recut_concatenation, recut_endless
@@ -60,6 +69,7 @@ def resumed_state(saved: State, plan: Plan) -> State:
     for source, entry in zip(plan.catalog.sources, matches, strict=True):
         if entry:
             check_splits(source, entry)
+            warn_of_rewritten_files(source, entry)
     resume = _resume_concatenation if plan.catalog.kind == "concatenated" else _resume_endless
     state = resume(saved, plan, matches, changes)
     changes[:0] = resizes

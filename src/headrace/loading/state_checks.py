@@ -113,7 +113,7 @@ def _check_staging(state: State) -> None:
 def _check_source(source: SavedSource) -> None:
     track = source.track
     texts = {"name": "" if source.name is None else source.name, "fingerprint": source.fingerprint, "form": source.form}
-    texts["contents"] = "" if source.contents is None else source.contents
+    texts |= {"contents": "" if source.contents is None else source.contents, "stamp": source.stamp}
     for name, text in (texts | (source.pin._asdict() if source.pin else {})).items():
         _require(name, text, isinstance(text, str))
     draws = (track.drawn,) if isinstance(track.drawn, int) else track.drawn

@@ -45,7 +45,7 @@ class FileList(Sequence[FileInfo]):
 
     @staticmethod
     def of(files: Iterable[FileInfo], cache: Cache, scans: Scans) -> "FileList":
-        """Its names and sizes are kept too, so that a later resume can say which files have changed."""
+        """Its names, sizes and versions are kept too, so that a later resume can say which files have changed."""
         entries = []
         with progress_bar("headrace: listing", None, "file") as bar:
             for file in islice(files, MAX_FILES + 1):
@@ -61,9 +61,10 @@ class FileList(Sequence[FileInfo]):
         edges = np.cumsum([0, *map(len, entries)], dtype="<i8")
         head = len(entries).to_bytes(8, "little") + xxhash.xxh3_64_digest(outline)
         values = np.frombuffer(b"".join([head, edges.data, sizes.data, *entries]), np.uint8)
-        made, packed = FileList(tables.shared(cache, values)), zstandard.compress(outline, 1)
-        tables.derived(cache, f"outline {made.digest()}", lambda: np.frombuffer(packed, np.uint8))
-        scans.get(f"outline {made.digest()}", lambda: packed)
+        made = FileList(tables.shared(cache, values))
+        _keep(f"outline {made.digest()}", outline, cache, scans)
+        del values, outline
+        _keep(f"versions {made.version()}", b"\0".join(entries), cache, scans)
         return made
 
     def __len__(self) -> int:
@@ -103,20 +104,38 @@ class FileList(Sequence[FileInfo]):
 
     def changes_since(self, digest: str, cache: Cache, scans: Scans) -> str | None:
         """Which files differ from those of the list that had this digest, if that was kept."""
-        table = tables.found(cache, f"outline {digest}")
-        if (packed := table.values.tobytes() if table else scans.find(f"outline {digest}")) is None:
+        if (then := _kept(f"outline {digest}", cache, scans)) is None:
             return None
-        parts = os.fsdecode(zstandard.decompress(packed)).split("\0")
-        then, now = dict(zip(parts[::2], map(int, parts[1::2]), strict=False)), {file.name: file.size for file in self}
+        now = {file.name: str(file.size) for file in self}
         changes = {
             "added": now.keys() - then.keys(),
             "removed": then.keys() - now.keys(),
             "changed": {name for name, size in now.items() if then.get(name, size) != size},
         }
-        return ", and ".join(_told(names, verb) for verb, names in changes.items() if names) or None
+        return ", and ".join(told(names, verb) for verb, names in changes.items() if names) or None
+
+    def rewritten_since(self, version: str, cache: Cache, scans: Scans) -> set[str] | None:
+        """The files that had another version in the list that had this one, if that was kept."""
+        if (then := _kept(f"versions {version}", cache, scans)) is None:
+            return None
+        return {file.name for file in self if then.get(file.name, file.version) != file.version}
 
 
-def _told(names: set[str], verb: str) -> str:
+def _keep(key: str, names_and_facts: bytes, cache: Cache, scans: Scans) -> None:
+    packed = zstandard.compress(names_and_facts, 1)
+    tables.derived(cache, key, lambda: np.frombuffer(packed, np.uint8))
+    scans.get(key, lambda: packed)
+
+
+def _kept(key: str, cache: Cache, scans: Scans) -> dict[str, str] | None:
+    table = tables.found(cache, key)
+    if (packed := table.values.tobytes() if table else scans.find(key)) is None:
+        return None
+    parts = os.fsdecode(zstandard.decompress(packed)).split("\0")
+    return dict(zip(parts[::2], parts[1::2], strict=False))
+
+
+def told(names: set[str], verb: str) -> str:
     return f"{brief(min(names))} " + (f"and {len(names) - 1:,} more were {verb}" if len(names) > 1 else f"was {verb}")
 
 

@@ -72,7 +72,7 @@ class DerivedReader(Reader):
         self._rows, reader = rows, rows.reader
         self.url, self.pin, self.cache, self.wants_hints = reader.url, reader.pin, reader.cache, reader.wants_hints
         self.fields, self.masks, self.classes = reader.fields, reader.masks, reader.classes
-        self.scans = reader.scans
+        self.scans, self.stamp = reader.scans, reader.stamp
 
     def contents(self, segments: int | None = None) -> str:
         return self._rows.reader.contents(segments)
@@ -89,6 +89,9 @@ class DerivedReader(Reader):
 
     def changes_since(self, contents: str) -> str | None:
         return self._rows.reader.changes_since(contents)
+
+    def rewritten_since(self, stamp: str) -> str | None:
+        return self._rows.reader.rewritten_since(stamp)
 
     def prepare(self, columns: Columns) -> None:
         self._rows.reader.prepare(columns or self._rows.columns)
