@@ -134,6 +134,13 @@ def loader_of(location, state=None, **options):
     return loader
 
 
+def stopped(location, **options):
+    """The state after one batch, and the ids that are still to come."""
+    batches = iter(loader := loader_of(location, **options))
+    next(batches)
+    return loader.state_dict(), [batch["id"].tolist() for batch in batches]
+
+
 @pytest.mark.parametrize("on_another_node", [False, True])
 @pytest.mark.parametrize(
     ("make", "name", "content"), [(pictures, "cat/000.png", png(0, "L")), (rows, "0.jsonl", b'{"id": 0}')]
@@ -143,9 +150,7 @@ def test_a_resume_names_the_files_that_have_changed(tmp_path, make, name, conten
         options = {"cache_dir": tmp_path / "other", "scan_dir": tmp_path / "scans"} if on_another_node else {}
         return [batch["id"].tolist() for batch in loader_of(folder, state, **options)]
 
-    batches = iter(first := loader_of(folder := make(tmp_path / "data"), scan_dir=tmp_path / "scans"))
-    next(batches)
-    state, rest = first.state_dict(), [batch["id"].tolist() for batch in batches]
+    state, rest = stopped(folder := make(tmp_path / "data"), scan_dir=tmp_path / "scans")
     assert resumed(make(tmp_path / "copy")) == rest
     other = name.replace("0.", "00.")
     for change, said in (
@@ -156,13 +161,6 @@ def test_a_resume_names_the_files_that_have_changed(tmp_path, make, name, conten
         change()
         with pytest.raises(HeadraceError, match=said):
             resumed(folder)
-
-
-def stopped(location, **options):
-    """The state after one batch, and the ids that are still to come."""
-    batches = iter(loader := loader_of(location, **options))
-    next(batches)
-    return loader.state_dict(), [batch["id"].tolist() for batch in batches]
 
 
 @pytest.mark.parametrize("part_bytes", [1 << 13, 1 << 26])

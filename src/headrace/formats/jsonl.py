@@ -125,8 +125,10 @@ class JsonLinesReader(ForeignReader):
 
     def changes_since(self, contents: str) -> str | None:
         (digest, _, version), cache, scans = contents.partition("-"), self._parts.files[0].cache, self._parts.scans
+        if changes := self._listing.changes_since(digest, cache, scans):
+            return changes
         edited = self._listing.rewritten_since(version, cache, scans)
-        return self._listing.changes_since(digest, cache, scans) or (told(edited, "changed") if edited else None)
+        return told(edited, "changed") if edited else None
 
 
 @dataclass(frozen=True)
