@@ -7,6 +7,7 @@ makes a loader, or resumes a checkpoint that has a position, it hands the Traine
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from functools import cache
 from importlib import import_module
@@ -20,6 +21,7 @@ CHECKPOINT_KEY = "headrace"
 
 _HOMES = {"lightning.pytorch": "headrace.lightning", "pytorch_lightning": "headrace.lightning.standalone"}
 _waiting: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_this_thread = threading.local()
 
 
 def for_lightning() -> Any:
@@ -32,13 +34,13 @@ def for_pytorch_lightning() -> Any:
 
 def wake() -> None:
     """A dataset or a loader has been made, perhaps inside `train_dataloader()`."""
-    for trainer in list(_waiting):
-        _hand_over(trainer)
+    # Two XLA replicas may be threads of one process. Only a thread that runs no Trainer acts for other threads.
+    for trainer in list(getattr(_this_thread, "trainers", _waiting)):
+        _hand_over(trainer, _waiting.pop(trainer, None))
 
 
-def _hand_over(trainer: Trainer) -> Any:
+def _hand_over(trainer: Trainer, package: str | None) -> Any:
     """The real callback, if it was not there yet."""
-    package = _waiting.pop(trainer, None)
     if package is None:
         return None
     (callback,) = import_module(_HOMES[package]).callbacks()
@@ -64,12 +66,14 @@ def _standby_class(package: str) -> type:
             return _standby, (package,)
 
         def setup(self, trainer: Trainer, pl_module: object, stage: str) -> None:
-            _waiting[trainer] = package
+            vars(_this_thread).setdefault("trainers", weakref.WeakSet()).add(trainer)
             if "headrace.datasets" in sys.modules:
-                _hand_over(trainer)
+                _hand_over(trainer, package)
+            else:
+                _waiting[trainer] = package
 
         def on_load_checkpoint(self, trainer: Trainer, pl_module: object, checkpoint: dict[str, Any]) -> None:
-            callback = _hand_over(trainer) if CHECKPOINT_KEY in checkpoint else None
+            callback = _hand_over(trainer, _waiting.pop(trainer, None)) if CHECKPOINT_KEY in checkpoint else None
             if callback:
                 callback.on_load_checkpoint(trainer, pl_module, checkpoint)
 

@@ -1,5 +1,6 @@
 """Installed but unused, headrace does nothing. Each program runs in an interpreter that has not imported it."""
 
+import pytest
 import torch
 
 from tests.topology.ranks import output_of, started
@@ -46,6 +47,39 @@ unchanged(trainer)
 trainer.save_checkpoint(folder + "/end.ckpt")
 """
 
+IN_THREADS = """
+from concurrent.futures import ThreadPoolExecutor
+import headrace
+
+def fit(make_loader, **hooks):
+    model = Recorder()
+    model.train_dataloader = make_loader
+    trainer = quiet_trainer(max_epochs=1, callbacks=[LambdaCallback(**hooks)])
+    trainer.fit(model)
+    return is_taken_on(trainer)
+
+def is_taken_on(trainer):
+    return any("ExactResume" in type(each).__name__ for each in trainer.callbacks)
+
+def loader():
+    return headrace.StreamingDataLoader(range(8), 2)
+
+def in_thread(function, *arguments, **options):
+    return ThreadPoolExecutor(1).submit(function, *arguments, **options).result()
+"""
+
+BESIDE_ANOTHER_TRAINER = """
+def let_another_train(trainer, _):
+    assert in_thread(fit, loader)
+    assert not is_taken_on(trainer)
+
+print(fit(loader, on_fit_start=let_another_train))
+"""
+
+MADE_BY_A_HELPER = """
+print(fit(lambda: in_thread(loader)))
+"""
+
 
 def run(program, *arguments):
     with started("-c", PROGRAM + program, *arguments) as process:
@@ -62,3 +96,8 @@ def test_a_loader_that_is_first_built_inside_train_dataloader_resumes(tmp_path):
     unbroken, resumed = (torch.load(tmp_path / name / "end.ckpt")["steps"] for name in ("unbroken", "resumed"))
     assert [len(step) for step in unbroken] == [4] * 12
     assert resumed == unbroken
+
+
+@pytest.mark.parametrize("program", [BESIDE_ANOTHER_TRAINER, MADE_BY_A_HELPER], ids=["another Trainer", "a helper"])
+def test_a_loader_wakes_the_trainer_that_it_is_made_for_and_no_other(program):
+    assert "True" in run(IN_THREADS + program).split()

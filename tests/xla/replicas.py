@@ -6,10 +6,13 @@ replaced, since CPU devices never meet in a compiled collective.
 
 import importlib.util
 import threading
+import traceback
+from functools import partial, partialmethod
 
 import pytest
 import torch
 
+from headrace.compat.lightning import _in_turn
 from tests.topology.ranks import in_processes
 
 needs_xla = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="Run by `nox -s xla`.")
@@ -41,7 +44,9 @@ def exchange(value):
 
 
 def _stand_in(count):
+    from lightning.fabric import fabric
     from lightning.fabric.accelerators.xla import XLAAccelerator
+    from torch_xla._internal import pjrt
     from torch_xla.core import xla_model
 
     _meeting.update(values=[None] * count, barrier=threading.Barrier(count, timeout=60))
@@ -50,6 +55,9 @@ def _stand_in(count):
     xla_model.rendezvous = lambda tag, payload=b"", replicas=(): exchange(payload)
     xla_model.all_gather = lambda tensor, dim=0, **_: torch.cat(exchange(tensor.cpu()), dim).to(tensor.device)
     xla_model.all_reduce = _all_reduce
+    pjrt._SpawnFn.__call__ = partialmethod(_with_error_shown, pjrt._SpawnFn.__call__)
+    # Fabric can fail when two threads leave `launch` at once. It is too late to prevent that once our code runs.
+    fabric._replace_dunder_methods = partial(_in_turn, fabric._replace_dunder_methods)
     item, turn = torch.Tensor.item, threading.RLock()
 
     def item_in_turn(tensor):
@@ -58,6 +66,15 @@ def _stand_in(count):
             return item(tensor)
 
     torch.Tensor.item = item_in_turn
+
+
+def _with_error_shown(replica, call):
+    """XLA raises only the first replica's error, which may say no more than that the second never came."""
+    try:
+        call(replica)
+    except Exception:
+        traceback.print_exc()
+        raise
 
 
 @torch.no_grad()

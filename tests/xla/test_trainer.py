@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
-from headrace import Buckets, PadCollate, StreamingDataModule
+from headrace import Buckets, PadCollate, StreamingDataLoader, StreamingDataModule
 from tests.samples import write
 from tests.topology.ranks import ROOT, in_process, outcome_of
 from tests.training import KeepAll, Recorder, quiet_trainer
@@ -90,6 +91,32 @@ def test_a_read_error_stops_the_run(split, tmp_path):
     outcome = with_devices(2, outcome_of, partial(fit, data, tmp_path, **options))
     assert "the read failed" in outcome["error"]
     assert not (tmp_path / "end.ckpt").exists()
+
+
+class SlowToChange(type):
+    def __delattr__(cls, name):
+        time.sleep(0.2)
+        super().__delattr__(name)
+
+
+class AskedAtOnce(Recorder):
+    def train_dataloader(self):
+        exchange(None)  # Both replicas now take Lightning's patches off every loader's class.
+        return StreamingDataLoader(range(8), 2, shuffle=False)
+
+    def windows(self):
+        return exchange(self.window)
+
+
+def test_replicas_that_share_a_process_can_ask_for_their_loaders_at_once(tmp_path):
+    def run():
+        _kept = SlowToChange("Loader", (DataLoader,), {"__init__": DataLoader.__init__})
+        model = AskedAtOnce()
+        model.save_to = tmp_path / "end.ckpt"
+        quiet_trainer(accelerator="tpu", devices=2, max_epochs=1, default_root_dir=tmp_path).fit(model)
+        return torch.load(model.save_to)["steps"]
+
+    assert with_devices(2, run) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_the_tpu_config_starts_and_resumes(tmp_path):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.compat.stack import callers
 from headrace.errors import HeadraceError
+from headrace.system.runtime import runtime
 
 if TYPE_CHECKING:
     import lightning
@@ -116,6 +117,28 @@ def intercept_loaders(trainer: Trainer, adopt: Callable[[Any, str], Any]) -> Und
         return original(dataloader, shuffle, mode) if adopted is None else adopted
 
     return wrap(trainer._data_connector, "_prepare_dataloader", prepare)
+
+
+def patch_loader_classes_in_turn(trainer: Trainer) -> None:
+    """Lightning patches every `DataLoader` class while it asks for a loader.
+
+    When two threads take those patches off at once, one fails. Under XLA the other replicas then wait for it for ever.
+    """
+    module: Any = sys.modules[type(trainer._data_connector).__module__]
+    with runtime.lock("patching loader classes"):
+        if not isinstance(module._replace_dunder_methods, partial):
+            module._replace_dunder_methods = partial(_in_turn, module._replace_dunder_methods)
+
+
+@contextmanager
+def _in_turn(patch: Callable[..., Any], *arguments: Any) -> Iterator[None]:
+    """The block itself is not locked, since a hook in it may wait for the other replicas."""
+    patches = patch(*arguments)
+    with runtime.lock("patching loader classes"):
+        patches.__enter__()
+    yield
+    with runtime.lock("patching loader classes"):
+        patches.__exit__(None, None, None)
 
 
 def given_data(trainer: Trainer) -> Any:

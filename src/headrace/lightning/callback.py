@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from headrace.compat import lightning
+from headrace.compat import lightning, xla
 from headrace.datasets.base import tell_epoch
 from headrace.errors import HeadraceError
 from headrace.lightning import adoption, random_states, redaction, resuming
@@ -53,6 +53,8 @@ class ExactResumeBase:
         others = [each for each in trainer.callbacks if not isinstance(each, ExactResumeBase)]
         trainer.callbacks = [self, *others]
         self._let_go()
+        if xla.is_running():
+            lightning.patch_loader_classes_in_turn(trainer)
         redaction.redact_hyperparameters_of(trainer)
         given = lightning.given_data(trainer)
         if hasattr(given, "check_package"):  # A Trainer takes the other package's data module for a loader.
