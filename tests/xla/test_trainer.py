@@ -110,6 +110,7 @@ class AskedAtOnce(Recorder):
 
 def test_replicas_that_share_a_process_can_ask_for_their_loaders_at_once(tmp_path):
     def run():
+        # Lightning patches this class too, and its slowness makes the two replicas overlap.
         _kept = SlowToChange("Loader", (DataLoader,), {"__init__": DataLoader.__init__})
         model = AskedAtOnce()
         model.save_to = tmp_path / "end.ckpt"
